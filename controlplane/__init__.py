@@ -1,0 +1,1 @@
+"""Settings, pages, the REST API and commands: the thin edge of Batchwright."""

@@ -1,0 +1,34 @@
+"""The folder that holds all state, and the secrets kept in it."""
+
+import os
+import secrets
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from django.core.exceptions import ImproperlyConfigured
+from platformdirs import user_data_path
+
+
+def open_home() -> Path:
+    """BATCHWRIGHT_HOME, or the user's data folder. A new one is readable by its owner alone."""
+    named = os.environ.get("BATCHWRIGHT_HOME")
+    home = Path(named).expanduser().resolve() if named else user_data_path("batchwright")
+    try:
+        home.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise ImproperlyConfigured(f"BATCHWRIGHT_HOME {home}: {error.strerror}.") from error
+    if not os.access(home, os.W_OK):
+        raise ImproperlyConfigured(f"BATCHWRIGHT_HOME {home} is not writable.")
+    return home
+
+
+def kept_secret(path: Path) -> str:
+    """The secret in `path`, made on first use. Processes that start together get the same one."""
+    if not path.exists():
+        with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
+            draft.write(secrets.token_urlsafe(48))
+            draft.flush()
+            with suppress(FileExistsError):
+                os.link(draft.name, path)
+    return path.read_text().strip()

@@ -1,0 +1,29 @@
+"""Turn a command line into a command."""
+
+import sys
+from importlib.metadata import version
+
+import django
+from django.core.exceptions import ImproperlyConfigured
+from django.core.management import execute_from_command_line, get_commands, load_command_class
+
+
+def run(arguments: list[str]) -> None:
+    if arguments == ["--version"]:
+        print(version("batchwright"))
+        return
+    try:
+        django.setup()
+    except ImproperlyConfigured as error:
+        sys.exit(f"Error: {error}")
+    if arguments in ([], ["help"], ["-h"], ["--help"]):
+        print(_overview())
+        return
+    execute_from_command_line(["batchwright", *arguments])
+
+
+def _overview() -> str:
+    """Batchwright's own commands. Django's still work, but would bury them."""
+    names = sorted(name for name, app in get_commands().items() if app == "controlplane")
+    rows = [f"  {name:<10} {load_command_class('controlplane', name).help}" for name in names]
+    return "\n".join(["Usage: batchwright COMMAND [--help]", "", *rows])

@@ -1,0 +1,76 @@
+"""Where state lives, and the parts that Django loads."""
+
+from controlplane.home import kept_secret, open_home
+from controlplane.settings.logins import LOGIN_APPS, LOGIN_MIDDLEWARE
+from controlplane.settings.variables import names, setting
+
+HOME = open_home()
+SECRET_KEY = setting("SECRET_KEY", "", str) or kept_secret(HOME / "secret-key")
+DEBUG = False
+ALLOWED_HOSTS = setting("ALLOWED_HOSTS", ["localhost", "127.0.0.1", "[::1]"], names)
+
+# Where replicas, bulk jobs and load tests reach the gateway, and what replicas prove to it.
+GATEWAY_URL = setting("GATEWAY_URL", "http://127.0.0.1:8001", str).rstrip("/")
+LINK_SECRET = setting("LINK_SECRET", "", str) or kept_secret(HOME / "link-secret")
+
+DATABASES = {
+    "default": {
+        "ENGINE": "django.db.backends.sqlite3",
+        "NAME": HOME / "batchwright.sqlite3",
+        "OPTIONS": {
+            "transaction_mode": "IMMEDIATE",
+            "timeout": 30,
+            "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL",
+        },
+    }
+}
+DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
+
+INSTALLED_APPS = [
+    "controlplane",
+    "tuning",
+    "workers",
+    "tenants",
+    "django.contrib.auth",
+    "django.contrib.contenttypes",
+    "django.contrib.messages",
+    "django.contrib.sessions",
+    "django.contrib.staticfiles",
+    "django_filters",
+    "django_htmx",
+    "rest_framework",
+    "drf_spectacular",
+    "drf_spectacular_sidecar",
+    *LOGIN_APPS,
+]
+MIDDLEWARE = [
+    "django.middleware.security.SecurityMiddleware",
+    "whitenoise.middleware.WhiteNoiseMiddleware",
+    "csp.middleware.CSPMiddleware",
+    "django.contrib.sessions.middleware.SessionMiddleware",
+    "django.middleware.common.CommonMiddleware",
+    "django.middleware.csrf.CsrfViewMiddleware",
+    "django.contrib.auth.middleware.AuthenticationMiddleware",
+    "django.contrib.messages.middleware.MessageMiddleware",
+    "django.middleware.clickjacking.XFrameOptionsMiddleware",
+    "django_htmx.middleware.HtmxMiddleware",
+    *LOGIN_MIDDLEWARE,
+]
+ROOT_URLCONF = "controlplane.urls"
+USE_TZ = True
+USE_I18N = False
+TIME_ZONE = "UTC"
+
+LOGGING = {
+    "version": 1,
+    "disable_existing_loggers": False,
+    "formatters": {"plain": {"format": "%(asctime)s %(levelname)s %(name)s: %(message)s"}},
+    "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain"}},
+    "root": {"handlers": ["stderr"], "level": "WARNING"},
+    "loggers": {
+        # A 4xx is the caller's business, and a queue of pages is not a fault.
+        "django.request": {"level": "ERROR"},
+        "waitress.queue": {"level": "ERROR"},
+        **{name: {"level": "INFO"} for name in ("controlplane", "tuning", "workers", "tenants")},
+    },
+}

@@ -1,0 +1,1 @@
+"""Months, retention and alerts."""

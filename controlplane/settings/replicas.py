@@ -1,0 +1,1 @@
+"""Where models may come from, and how replicas run on this host."""

@@ -1,0 +1,40 @@
+"""Read BATCHWRIGHT_* variables. A bad value is an error that names its variable."""
+
+import os
+from collections.abc import Callable
+from typing import TypeVar
+
+from django.core.exceptions import ImproperlyConfigured
+
+T = TypeVar("T")
+
+_SWITCHES = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
+    ("0", "false", "no", "off"), False
+)
+
+
+def setting(name: str, default: T, read: Callable[[str], T]) -> T:
+    """BATCHWRIGHT_`name` as `read` understands it. `read` raises ValueError for a bad value."""
+    text = os.environ.get(f"BATCHWRIGHT_{name}", "").strip()
+    if not text:
+        return default
+    try:
+        return read(text)
+    except ValueError as error:
+        raise ImproperlyConfigured(f"BATCHWRIGHT_{name}: {error}") from error
+
+
+def switch(text: str) -> bool:
+    if text.lower() not in _SWITCHES:
+        raise ValueError(f'"{text}" is neither true nor false.')
+    return _SWITCHES[text.lower()]
+
+
+def count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ValueError(f'"{text}" is not a whole number above 0.')
+    return int(text)
+
+
+def names(text: str) -> list[str]:
+    return [name.strip() for name in text.split(",") if name.strip()]

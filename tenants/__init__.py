@@ -1,0 +1,1 @@
+"""Tenants, their keys, SLOs and caps; people, roles and the audit log."""

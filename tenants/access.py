@@ -1,0 +1,39 @@
+"""Who is acting, and what their role allows."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+from tenants.errors import Forbidden
+
+
+class Role(StrEnum):
+    """In rising order: each may do all that the one before may."""
+
+    TENANT = "tenant"  # Reads one tenant's figures, and sees no trace of the others.
+    VIEWER = "viewer"
+    OPERATOR = "operator"
+    ADMIN = "admin"
+
+
+_RANK = {role: rank for rank, role in enumerate(Role)}
+
+
+@dataclass(frozen=True)
+class Actor:
+    """A person, a token's owner, or a part of Batchwright. The audit log records `name`."""
+
+    name: str
+    role: Role
+    tenant_id: int | None = None
+
+    def may(self, role: Role) -> bool:
+        return _RANK[self.role] >= _RANK[role]
+
+    def require(self, role: Role) -> None:
+        if not self.may(role):
+            raise Forbidden(f"This needs the {role} role, and {self.name} has the {self.role} role.")
+
+
+# The brackets keep these apart from every login, whose name cannot hold one.
+CONSOLE = Actor("(command line)", Role.ADMIN)
+TUNER = Actor("(tuner)", Role.OPERATOR)

@@ -1,0 +1,1 @@
+"""SLO, cost and percentile arithmetic. Pure: no Django, no I/O, no clock."""

@@ -1,0 +1,42 @@
+from django.contrib.auth.base_user import AbstractBaseUser, BaseUserManager
+from django.db import models
+from django.utils import timezone
+
+from tenants.access import Actor, Role
+from tenants.models.tenant import Tenant
+
+ROLES = [(role.value, role.value) for role in Role]
+
+
+class User(AbstractBaseUser):
+    username = models.CharField(max_length=150, unique=True)
+    role = models.CharField(max_length=10, choices=ROLES, default=Role.VIEWER.value)
+    tenant = models.ForeignKey(Tenant, models.PROTECT, null=True, blank=True, related_name="+")
+    is_active = models.BooleanField(default=True)
+    created_at = models.DateTimeField(default=timezone.now)
+
+    objects = BaseUserManager["User"]()
+    USERNAME_FIELD = "username"
+
+    class Meta:
+        ordering = ["username"]
+
+    @property
+    def actor(self) -> Actor:
+        return Actor(self.username, Role(self.role), self.tenant_id)
+
+
+class Token(models.Model):
+    """What a script calls the REST API with. Only its digest is kept."""
+
+    owner = models.ForeignKey(User, models.PROTECT, related_name="tokens")
+    role = models.CharField(max_length=10, choices=ROLES)
+    name = models.CharField(max_length=200, blank=True)
+    prefix = models.CharField(max_length=16)
+    digest = models.CharField(max_length=64, unique=True)
+    created_at = models.DateTimeField(default=timezone.now)
+    expires_at = models.DateTimeField(null=True, blank=True)
+    revoked_at = models.DateTimeField(null=True, blank=True)
+
+    class Meta:
+        ordering = ["-id"]

@@ -1,0 +1,44 @@
+from django.db import models
+from django.utils import timezone
+
+
+class Tenant(models.Model):
+    """A customer. It is archived, never deleted, so that its bills stay."""
+
+    class OnCap(models.TextChoices):
+        ALERT = "alert"
+        THROTTLE = "throttle"
+        REJECT = "reject"
+
+    slug = models.SlugField(max_length=63, unique=True)
+    name = models.CharField(max_length=200)
+    # The SLO that the scheduler and the tuner serve.
+    slo_latency_ms = models.FloatField()
+    slo_percentile = models.FloatField(default=99)
+    weight = models.FloatField(default=1)
+    rate_limit_per_s = models.FloatField(null=True, blank=True)
+    monthly_cap_usd = models.DecimalField(max_digits=18, decimal_places=6, null=True, blank=True)
+    on_cap = models.CharField(max_length=10, choices=OnCap, default=OnCap.ALERT)
+    created_at = models.DateTimeField(default=timezone.now)
+    archived_at = models.DateTimeField(null=True, blank=True)
+
+    class Meta:
+        ordering = ["slug"]
+
+    def __str__(self) -> str:
+        return self.slug
+
+
+class InferenceKey(models.Model):
+    """What a tenant calls the gateway with. Only its digest is kept."""
+
+    tenant = models.ForeignKey(Tenant, models.PROTECT, related_name="keys")
+    name = models.CharField(max_length=200, blank=True)
+    prefix = models.CharField(max_length=16)
+    digest = models.CharField(max_length=64, unique=True)
+    created_at = models.DateTimeField(default=timezone.now)
+    expires_at = models.DateTimeField(null=True, blank=True)
+    revoked_at = models.DateTimeField(null=True, blank=True)
+
+    class Meta:
+        ordering = ["-id"]

@@ -1,0 +1,1 @@
+"""Changes to a pool's knobs, and the tuner that proposes and verifies them."""

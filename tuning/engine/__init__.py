@@ -1,0 +1,1 @@
+"""Findings, the twin, the planner and verdicts. Pure: no Django, no I/O, no clock."""

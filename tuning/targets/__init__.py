@@ -1,0 +1,1 @@
+"""The systems whose knobs a pool sets, one per kind of deployment."""

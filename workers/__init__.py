@@ -1,0 +1,1 @@
+"""Pools, and the processes that serve and measure them."""

@@ -1,0 +1,45 @@
+import hashlib
+import json
+
+from django.db import models
+from django.utils import timezone
+
+from tenants.models import Tenant
+from workers.scheduling.knobs import Knobs
+
+
+class Pool(models.Model):
+    """One model, its tenants and its knobs: the desired state that everything reconciles toward."""
+
+    slug = models.SlugField(max_length=63, unique=True)
+    # "managed" when Batchwright serves it; otherwise the kind of deployment that does.
+    target = models.CharField(max_length=20, default="managed")
+    tenants = models.ManyToManyField(Tenant, related_name="pools")
+    # Once the pool exists, only a change writes `model` and `knobs`, and it raises `revision`.
+    model = models.JSONField()
+    knobs = models.JSONField(default=dict)
+    revision = models.PositiveIntegerField(default=1)
+    # The fewest replicas that held the SLOs on the twin's replay of recent arrivals.
+    twin_replicas = models.PositiveIntegerField(null=True, blank=True)
+    twin_replicas_at = models.DateTimeField(null=True, blank=True)
+    created_at = models.DateTimeField(default=timezone.now)
+    archived_at = models.DateTimeField(null=True, blank=True)
+
+    class Meta:
+        ordering = ["slug"]
+
+    def __str__(self) -> str:
+        return self.slug
+
+    @property
+    def is_managed(self) -> bool:
+        return self.target == "managed"
+
+    @property
+    def setting(self) -> Knobs:
+        """All the knobs together, typed."""
+        return Knobs(**self.knobs)
+
+    @property
+    def model_version(self) -> str:
+        return hashlib.sha256(json.dumps(self.model, sort_keys=True).encode()).hexdigest()[:12]

@@ -1,0 +1,73 @@
+from django.db import models
+
+from workers.models.pool import Pool
+
+
+class Host(models.Model):
+    """A machine whose Celery worker runs replicas."""
+
+    name = models.CharField(max_length=200, unique=True)
+    devices = models.JSONField(default=list)
+    heartbeat_at = models.DateTimeField()
+    # Its devices cost the same in use or not, so freeing one is spare capacity, not a saving.
+    always_paid = models.BooleanField(default=False)
+
+
+class Replica(models.Model):
+    """One process that holds a pool's model on one device."""
+
+    class State(models.TextChoices):
+        LOADING = "loading"
+        PROFILING = "profiling"
+        READY = "ready"
+        DRAINING = "draining"
+        STOPPED = "stopped"
+        FAILED = "failed"
+
+    pool = models.ForeignKey(Pool, models.PROTECT, related_name="replicas")
+    host = models.ForeignKey(Host, models.PROTECT, related_name="replicas")
+    model_version = models.CharField(max_length=12)
+    device = models.CharField(max_length=50)
+    state = models.CharField(max_length=10, choices=State, default=State.LOADING)
+    # Progress while it loads, or why it failed.
+    detail = models.TextField(blank=True)
+    pid = models.PositiveIntegerField(null=True)
+    started_at = models.DateTimeField()
+    ready_at = models.DateTimeField(null=True)
+    ended_at = models.DateTimeField(null=True)
+
+
+class Hold(models.Model):
+    """A replica's time on a device, from the start of loading to its last heartbeat."""
+
+    pool = models.ForeignKey(Pool, models.PROTECT, related_name="holds")
+    replica = models.OneToOneField(Replica, models.SET_NULL, null=True, related_name="hold")
+    host = models.ForeignKey(Host, models.PROTECT, null=True, related_name="+")
+    # Holds with the same `device` at the same time split its cost. Each CPU replica has its own.
+    device = models.CharField(max_length=250)
+    device_type = models.CharField(max_length=100)
+    start = models.DateTimeField()
+    end = models.DateTimeField(db_index=True)
+
+
+class StoredProfile(models.Model):
+    """The profile of one model version on one device type."""
+
+    class Origin(models.TextChoices):
+        MEASURED = "measured"
+        LEARNED = "learned"
+        IMPORTED = "imported"
+
+    pool = models.ForeignKey(Pool, models.CASCADE, related_name="profiles")
+    model_version = models.CharField(max_length=12)
+    device_type = models.CharField(max_length=100)
+    origin = models.CharField(max_length=10, choices=Origin)
+    points = models.JSONField()
+    made_at = models.DateTimeField()
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(
+                fields=["pool", "model_version", "device_type"], name="one_profile"
+            )
+        ]

@@ -1,0 +1,32 @@
+from django.db import models
+
+from workers.models.pool import Pool
+
+
+class PoolStatus(models.Model):
+    """What the gateway last said of a pool. Only the gateway writes it, about once a second."""
+
+    pool = models.OneToOneField(Pool, models.CASCADE, primary_key=True, related_name="status")
+    reported_at = models.DateTimeField()
+    live_revision = models.PositiveIntegerField()
+    # When the last request that arrived under an older revision left the queue.
+    settled_at = models.DateTimeField(null=True, blank=True)
+    wanted_replicas = models.PositiveIntegerField()
+    ready_replicas = models.PositiveIntegerField()
+    queue_depth = models.PositiveIntegerField()
+
+
+class ArrivalChunk(models.Model):
+    """Some consecutive arrivals at a pool, packed. `workers.arrivals` reads and writes them."""
+
+    pool = models.ForeignKey(Pool, models.CASCADE, related_name="+")
+    start = models.DateTimeField()
+    end = models.DateTimeField()
+    source = models.CharField(max_length=32)
+    count = models.PositiveIntegerField()
+    packed = models.BinaryField()
+
+    class Meta:
+        constraints = [
+            models.UniqueConstraint(fields=["pool", "start", "source"], name="one_arrival_chunk")
+        ]

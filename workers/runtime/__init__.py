@@ -1,0 +1,1 @@
+"""The replica process. It imports no Django."""

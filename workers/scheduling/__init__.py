@@ -1,0 +1,1 @@
+"""Queues, batch forming and autoscaling. Pure, so the gateway and the twin share it."""
