@@ -1,0 +1,94 @@
+import django.db.models.deletion
+import django.utils.timezone
+from django.db import migrations, models
+
+
+class Migration(migrations.Migration):
+
+    initial = True
+
+    dependencies = [
+        ('workers', '0001_initial'),
+    ]
+
+    operations = [
+        migrations.CreateModel(
+            name='Tuner',
+            fields=[
+                ('pool', models.OneToOneField(on_delete=django.db.models.deletion.CASCADE, primary_key=True, related_name='tuner', serialize=False, to='workers.pool')),
+                ('mode', models.CharField(choices=[('off', 'Off'), ('advise', 'Advise'), ('approve', 'Approve'), ('auto', 'Auto')], default='approve', max_length=10)),
+                ('cooldown_s', models.PositiveIntegerField(default=86400)),
+                ('observe_s', models.PositiveIntegerField(default=3600)),
+                ('min_requests', models.PositiveIntegerField(default=10000)),
+                ('auto_hours', models.CharField(blank=True, max_length=11)),
+                ('paused', models.BooleanField(default=False)),
+                ('knob_written_at', models.DateTimeField(null=True)),
+                ('reviewed_at', models.DateTimeField(null=True)),
+                ('conclusion', models.TextField(blank=True)),
+                ('findings', models.JSONField(default=list)),
+                ('twin_error', models.FloatField(null=True)),
+                ('twin_trusted', models.BooleanField(default=False)),
+            ],
+        ),
+        migrations.CreateModel(
+            name='TuningSettings',
+            fields=[
+                ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
+                ('paused', models.BooleanField(default=False)),
+                ('proposer_may_approve', models.BooleanField(default=True)),
+                ('thresholds', models.JSONField(default=dict)),
+            ],
+        ),
+        migrations.CreateModel(
+            name='Study',
+            fields=[
+                ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
+                ('kind', models.CharField(choices=[('fix_first', 'Fix First'), ('what_if', 'What If')], max_length=10)),
+                ('question', models.JSONField(default=dict)),
+                ('state', models.CharField(choices=[('waiting', 'Waiting'), ('running', 'Running'), ('done', 'Done'), ('failed', 'Failed')], default='waiting', max_length=10)),
+                ('progress', models.FloatField(default=0)),
+                ('answer', models.JSONField(null=True)),
+                ('error', models.TextField(blank=True)),
+                ('asked_by', models.CharField(max_length=200)),
+                ('asked_at', models.DateTimeField(default=django.utils.timezone.now)),
+                ('updated_at', models.DateTimeField(default=django.utils.timezone.now)),
+                ('pool', models.ForeignKey(on_delete=django.db.models.deletion.CASCADE, related_name='studies', to='workers.pool')),
+            ],
+            options={
+                'ordering': ['-id'],
+            },
+        ),
+        migrations.CreateModel(
+            name='Change',
+            fields=[
+                ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
+                ('knob', models.CharField(max_length=50)),
+                ('from_value', models.JSONField(null=True)),
+                ('to_value', models.JSONField(null=True)),
+                ('state', models.CharField(choices=[('proposed', 'proposed'), ('applying', 'applying'), ('observing', 'observing'), ('kept', 'kept'), ('inconclusive', 'inconclusive'), ('rolling_back', 'rolling_back'), ('rolled_back', 'rolled_back'), ('rejected', 'rejected'), ('failed', 'failed'), ('expired', 'expired')], default='proposed', max_length=15)),
+                ('summary', models.TextField()),
+                ('reason', models.TextField(blank=True)),
+                ('cautions', models.JSONField(default=list)),
+                ('evidence', models.JSONField(default=list)),
+                ('next_steps', models.JSONField(default=list)),
+                ('before', models.JSONField(null=True)),
+                ('predicted', models.JSONField(null=True)),
+                ('measured', models.JSONField(null=True)),
+                ('replayed', models.JSONField(null=True)),
+                ('needs_person', models.BooleanField(default=False)),
+                ('proposed_by', models.CharField(max_length=200)),
+                ('approved_by', models.CharField(blank=True, max_length=200)),
+                ('proposed_at', models.DateTimeField(default=django.utils.timezone.now)),
+                ('state_since', models.DateTimeField(default=django.utils.timezone.now)),
+                ('applied_at', models.DateTimeField(null=True)),
+                ('observed_from', models.DateTimeField(null=True)),
+                ('rolled_back_at', models.DateTimeField(null=True)),
+                ('after', models.ForeignKey(null=True, on_delete=django.db.models.deletion.PROTECT, related_name='+', to='tuning.change')),
+                ('pool', models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, related_name='changes', to='workers.pool')),
+            ],
+            options={
+                'ordering': ['-id'],
+                'constraints': [models.UniqueConstraint(condition=models.Q(('state__in', ['applying', 'observing', 'rolling_back'])), fields=('pool',), name='one_knob_at_a_time')],
+            },
+        ),
+    ]
