@@ -36,6 +36,9 @@ class Replica(models.Model):
     ready_at = models.DateTimeField(null=True)
     ended_at = models.DateTimeField(null=True)
 
+    class Meta:
+        indexes = [models.Index(fields=["pool", "ended_at"])]
+
 
 class Hold(models.Model):
     """A replica's time on a device, from the start of loading to its last heartbeat."""
@@ -64,6 +67,8 @@ class StoredProfile(models.Model):
     origin = models.CharField(max_length=10, choices=Origin)
     points = models.JSONField()
     made_at = models.DateTimeField()
+    # Someone asked for it to be measured again.
+    is_stale = models.BooleanField(default=False)
 
     class Meta:
         constraints = [

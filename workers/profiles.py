@@ -1,0 +1,46 @@
+"""Read and write pools' profiles."""
+
+from django.db.models import Exists, OuterRef
+from django.utils import timezone
+
+from workers.models import Hold, Pool, StoredProfile
+from workers.scheduling.profile import Profile
+
+
+def stored_profile_of(pool: Pool) -> StoredProfile | None:
+    """The row for the pool's model version, on the device type that it last ran on if possible."""
+    held = Hold.objects.filter(pool=pool)
+    last_device_type = held.order_by("-end").values("device_type")[:1]
+    is_in_use = StoredProfile.objects.filter(pk=OuterRef("pk"), device_type=last_device_type)
+    rows = StoredProfile.objects.filter(pool=pool, model_version=pool.model_version)
+    return rows.order_by(Exists(is_in_use).desc(), "-made_at").first()
+
+
+def profile_of(pool: Pool) -> Profile | None:
+    stored = stored_profile_of(pool)
+    return Profile.from_json(stored.points) if stored else None
+
+
+def store_profile(
+    pool: Pool, profile: Profile, *, device_type: str, origin: str, model_version: str = ""
+) -> StoredProfile:
+    """Replace the profile of a model version, by default the pool's own, on a device type."""
+    stored, _ = StoredProfile.objects.update_or_create(
+        pool=pool,
+        model_version=model_version or pool.model_version,
+        device_type=device_type,
+        defaults={
+            "origin": origin,
+            "points": profile.to_json(),
+            "made_at": timezone.now(),
+            "is_stale": False,
+        },
+    )
+    return stored
+
+
+def request_reprofile(pool: Pool) -> None:
+    """Have the pool's profile measured again. The old one stays in use until then."""
+    StoredProfile.objects.filter(pool=pool, model_version=pool.model_version).exclude(
+        origin=StoredProfile.Origin.IMPORTED
+    ).update(is_stale=True)

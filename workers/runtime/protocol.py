@@ -1,0 +1,109 @@
+"""The link between a gateway and a replica: one msgpack message per binary WebSocket frame.
+
+    replica                        gateway
+    Hello                   ->
+                            <-     Welcome, or a close with REJECTED and the reason
+                            <-     Batch             one at a time, so none needs an id
+    Result or Failure       ->
+    Drain                   ->                       at any time after Welcome
+                            <-     Drained           once no batch is out, and none will follow
+
+A replica that is running a batch answers no ping, so the gateway must not rely on pings.
+"""
+
+from typing import Any, Literal, NamedTuple
+
+import msgpack
+import numpy as np
+
+PATH = "/link"
+MAX_MESSAGE_BYTES = 2**30
+# The WebSocket close code for a wrong secret or a pool that the gateway does not serve.
+REJECTED = 4403
+
+_VECTOR = 1
+
+
+class Hello(NamedTuple):
+    secret: str
+    pool: str
+    model_version: str
+    replica: str
+    device: str
+    device_type: str
+    memory_total_mib: float | None = None
+
+
+class Welcome(NamedTuple):
+    """The gateway now counts the replica as ready."""
+
+
+class Batch(NamedTuple):
+    inputs: list[Any]
+    # When true, a text model pads no input to the length of a longer one.
+    group_by_length: bool = True
+
+
+class Result(NamedTuple):
+    """One output per input, in order. A float32 vector arrives as a NumPy array."""
+
+    outputs: list[Any]
+    device_us: int
+    memory_peak_mib: float | None = None
+
+
+class Failure(NamedTuple):
+    """The whole batch gave no output. `refused` means that the model raised ValueError."""
+
+    kind: Literal["refused", "failed", "out_of_memory"]
+    message: str
+    device_us: int
+
+
+class Drain(NamedTuple):
+    """Send no more batches. One that is already on its way is still answered."""
+
+
+class Drained(NamedTuple):
+    """The replica may stop."""
+
+
+Message = Hello | Welcome | Batch | Result | Failure | Drain | Drained
+
+# A message's place here is its tag on the wire, so new ones go at the end.
+_KINDS: tuple[Any, ...] = (Hello, Welcome, Batch, Result, Failure, Drain, Drained)
+_TAGS = {kind: tag for tag, kind in enumerate(_KINDS)}
+
+
+class BadMessage(Exception):
+    """Bytes that are not a message, or a value that cannot travel in one."""
+
+
+def encode(message: Message) -> bytes:
+    try:
+        return msgpack.packb((_TAGS[type(message)], *message), default=_plain)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise BadMessage(str(error)) from error
+
+
+def decode(frame: bytes) -> Message:
+    """Fields are not checked for type. Tell messages apart by `isinstance`, never by `==`."""
+    try:
+        tag, *fields = msgpack.unpackb(frame, ext_hook=_vector, strict_map_key=False)
+        return _KINDS[tag](*fields)
+    except (TypeError, ValueError, IndexError, msgpack.UnpackException) as error:
+        raise BadMessage(str(error)) from error
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, np.ndarray) and value.dtype == np.float32 and value.ndim == 1:
+        return msgpack.ExtType(_VECTOR, value.astype("<f4", copy=False).tobytes())
+    if hasattr(value, "tolist"):  # Other NumPy values, and torch tensors.
+        return value.tolist()
+    raise TypeError(f"a {type(value).__name__} is not a JSON value")
+
+
+def _vector(code: int, packed: bytes) -> np.ndarray:
+    if code != _VECTOR:
+        raise ValueError(f"unknown extension type {code}")
+    return np.frombuffer(packed, "<f4")
