@@ -1,0 +1,91 @@
+"""When requests arrived, from whom, and how large they were."""
+
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+
+@dataclass(frozen=True, eq=False)
+class Arrivals:
+    """Three columns in order of time. The clock may start anywhere: only the gaps matter."""
+
+    times_ms: NDArray[np.float64]
+    owners: NDArray[np.int32]  # Each request's tenant, as an index into `tenants`.
+    sizes: NDArray[np.int64]
+    tenants: tuple[str, ...]
+
+    @classmethod
+    def of(
+        cls, times_ms: ArrayLike, tenants: str | Iterable[str], sizes: ArrayLike | None = None
+    ) -> "Arrivals":
+        """From columns in any order of time. One slug stands for every request's tenant."""
+        times = np.asarray(times_ms, dtype=np.float64)
+        if isinstance(tenants, str):
+            index = {tenants: 0}
+            owners = np.zeros(len(times), dtype=np.int32)
+        else:
+            index = {}
+            owners = np.array([index.setdefault(t, len(index)) for t in tenants], dtype=np.int32)
+        sized = np.ones(len(times), np.int64) if sizes is None else np.asarray(sizes, np.int64)
+        return cls(times, owners, np.maximum(sized, 1), tuple(index))._sorted()
+
+    @classmethod
+    def merged(cls, parts: Sequence["Arrivals"]) -> "Arrivals":
+        """All the parts on one clock. Requests at the same instant keep the parts' order."""
+        if not parts:
+            return cls.of([], [])
+        index: dict[str, int] = {}
+        owners = [
+            np.array([index.setdefault(t, len(index)) for t in p.tenants], np.int32)[p.owners]
+            for p in parts
+        ]
+        return cls(
+            np.concatenate([part.times_ms for part in parts]),
+            np.concatenate(owners),
+            np.concatenate([part.sizes for part in parts]),
+            tuple(index),
+        )._sorted()
+
+    def __len__(self) -> int:
+        return len(self.times_ms)
+
+    def __getitem__(self, which: slice | NDArray[np.bool_] | NDArray[np.intp]) -> "Arrivals":
+        return Arrivals(self.times_ms[which], self.owners[which], self.sizes[which], self.tenants)
+
+    def __iter__(self) -> Iterator[tuple[float, str, int]]:
+        """Each request's time, tenant and size."""
+        slugs = [self.tenants[owner] for owner in self.owners.tolist()]
+        return zip(self.times_ms.tolist(), slugs, self.sizes.tolist(), strict=True)
+
+    @property
+    def span_ms(self) -> float:
+        return float(self.times_ms[-1] - self.times_ms[0]) if len(self) else 0.0
+
+    def counts(self) -> dict[str, int]:
+        """Requests by tenant, for the tenants that sent any."""
+        counts = np.bincount(self.owners, minlength=len(self.tenants)).tolist()
+        return {tenant: n for tenant, n in zip(self.tenants, counts, strict=True) if n}
+
+    def between(self, start_ms: float, end_ms: float) -> "Arrivals":
+        first, last = np.searchsorted(self.times_ms, [start_ms, end_ms])
+        return self[first:last]
+
+    def only(self, tenants: Collection[str]) -> "Arrivals":
+        return self[np.array([t in tenants for t in self.tenants], dtype=bool)[self.owners]]
+
+    def without(self, tenants: Collection[str]) -> "Arrivals":
+        return self.only(set(self.tenants) - set(tenants))
+
+    def starting_at(self, start_ms: float) -> "Arrivals":
+        if not len(self):
+            return self
+        return replace(self, times_ms=self.times_ms - self.times_ms[0] + start_ms)
+
+    def faster(self, speed: float) -> "Arrivals":
+        """From time zero, with every gap divided by `speed`."""
+        return replace(self, times_ms=self.starting_at(0).times_ms / speed)
+
+    def _sorted(self) -> "Arrivals":
+        return self[np.argsort(self.times_ms, kind="stable")]

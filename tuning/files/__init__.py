@@ -1,0 +1,1 @@
+"""Traces, profiles and described mixes, read as people really save them."""

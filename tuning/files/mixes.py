@@ -1,0 +1,100 @@
+"""A described mix of traffic, from YAML."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import yaml
+
+from tenants.errors import Invalid, unknown
+from tuning.engine.traffic import Burst, Hump, Traffic, draw
+from tuning.files.table import LIMIT_ROWS
+from tuning.files.text import decoded
+from tuning.files.traces import Trace
+
+_LIMIT_CHARACTERS = 200_000
+# Each number's range.
+_MIX = {"duration_s": (0.001, 31 * 86_400), "seed": (0, 2**32)}
+_TRAFFIC = {"rate_per_s": (0, 1e6), "cv": (0, 100)}
+_BURST = {"requests": (1, LIMIT_ROWS), "within_s": (0, 86_400), "every_s": (0.001, 31 * 86_400)}
+_HUMP = {"size": (1, 1e6), "share": (1e-6, 1e6), "spread": (0, 1)}
+_WHOLE = ("seed", "requests", "size")
+
+
+def read_mix(data: bytes, name: str) -> Trace:
+    """Draw the arrivals that a mix describes. Raises Invalid."""
+    fields = _yaml(decoded(data, name)[0], name)
+    top = _numbers(fields, name, _MIX, required=("duration_s", "tenants"), others=("tenants",))
+    tenants = _list(fields["tenants"], f"{name}, tenants")
+    mix = [_traffic(one, f"{name}, tenant {n}") for n, one in enumerate(tenants, 1)]
+    duration_s = top["duration_s"]
+    bursts = sum(traffic.burst.requests for traffic in mix if traffic.burst)
+    if bursts + duration_s * sum(traffic.mean_rate_per_s for traffic in mix) > LIMIT_ROWS:
+        raise Invalid(f"{name} describes more than {LIMIT_ROWS:,} requests. Shorten duration_s.")
+    arrivals = draw(mix, duration_s, top.get("seed", 0))
+    if not len(arrivals):
+        raise Invalid(f"{name} gives no requests. Raise a rate_per_s or duration_s.")
+    reading = f"{name} (a mix): {len(arrivals):,} arrivals drawn over {duration_s:,g} s."
+    return Trace(arrivals.starting_at(0), 0, reading)
+
+
+def _yaml(text: str, name: str) -> Any:
+    if len(text) > _LIMIT_CHARACTERS:
+        raise Invalid(f"{name} is longer than {_LIMIT_CHARACTERS:,} characters.")
+    try:
+        # Every value stays text, so that a tenant may be called `no` and a rate may be `1e3`.
+        return yaml.load(text, yaml.BaseLoader)
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        raise Invalid(f"{name}, line {line}: not valid YAML ({error.problem}).") from None
+    except (yaml.YAMLError, RecursionError):
+        raise Invalid(f"{name} has control characters or is nested too deeply.") from None
+
+
+def _traffic(fields: Any, where: str) -> Traffic:
+    rates = _numbers(fields, where, _TRAFFIC, ("slug",), others=("slug", "burst", "sizes"))
+    if not isinstance(fields["slug"], str) or not fields["slug"].strip():
+        raise Invalid(f"{where}: slug must be a tenant's slug.")
+    if "rate_per_s" not in fields and "burst" not in fields:
+        raise Invalid(f"{where}: give it a rate_per_s, a burst or both.")
+    burst = None
+    if "burst" in fields:
+        burst = Burst(**_numbers(fields["burst"], f"{where}, burst", _BURST, tuple(_BURST)))
+    humps = _list(fields["sizes"], f"{where}, sizes") if "sizes" in fields else []
+    sizes = tuple(Hump(**_numbers(hump, f"{where}, sizes", _HUMP, ("size",))) for hump in humps)
+    return Traffic(fields["slug"].strip(), burst=burst, sizes=sizes, **rates)
+
+
+def _list(value: Any, where: str) -> list[Any]:
+    if not isinstance(value, list) or not 0 < len(value) <= 1000:
+        raise Invalid(f"{where} must be a list of 1 to 1,000 entries.")
+    return value
+
+
+def _numbers(
+    fields: Any,
+    where: str,
+    ranges: Mapping[str, tuple[float, float]],
+    required: tuple[str, ...],
+    others: tuple[str, ...] = (),
+) -> dict[str, Any]:
+    """The numeric fields of a mapping, once all its names are checked."""
+    if not isinstance(fields, dict):
+        raise Invalid(f"{where} must be a mapping with {' and '.join(required)}.")
+    for key in fields:
+        if key not in ranges and key not in others:
+            raise Invalid(f"{where}: {unknown('field', key, [*ranges, *others])}")
+    for key in required:
+        if key not in fields:
+            raise Invalid(f"{where}: {key} is missing.")
+    return {k: _number(fields[k], where, k, *ranges[k]) for k in ranges if k in fields}
+
+
+def _number(text: Any, where: str, key: str, low: float, high: float) -> float:
+    try:
+        value = float(text)
+    except (TypeError, ValueError):
+        value = float("nan")
+    if not low <= value <= high or (key in _WHOLE and not value.is_integer()):
+        kind = "a whole number" if key in _WHOLE else "a number"
+        raise Invalid(f"{where}: {key} must be {kind} from {low:,.10g} to {high:,.10g}.")
+    return int(value) if key in _WHOLE else value

@@ -1,0 +1,153 @@
+"""A column of times: numbers in some unit, or dates in some spelling."""
+
+import re
+import warnings
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from decimal import Decimal
+
+from dateutil import parser
+
+from tuning.files.numbers import numbers
+from tuning.files.table import Column, plain
+
+UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
+DATE_ORDERS = ("day-first", "month-first")
+# How a header's ending names its unit.
+UNIT_ENDINGS = {
+    "s": ("s", "sec", "secs", "seconds"),
+    "ms": ("ms", "millis", "milliseconds"),
+    "us": ("us", "µs", "micros", "microseconds"),
+    "ns": ("ns", "nano", "nanos", "nanoseconds"),
+}
+_STEMS = (
+    *("timestamp", "time", "ts", "arrival", "arrival_time", "arrived_at", "datetime", "date_time"),
+    *("request_time", "start_time", "start", "created_at", "received_at", "event_time"),
+    *("epoch", "unix_time", "time_unix", "offset", "t", "timestamps", "date"),
+)
+_UNIT_BY_HEADER = {
+    plain(stem + ending): unit
+    for stem in _STEMS
+    for unit, endings in UNIT_ENDINGS.items()
+    for ending in endings
+    if ending != "s" or plain(stem + ending) not in _STEMS
+}
+HEADERS = (*_STEMS[:-1], "timestamp_utc", "time_utc", *_UNIT_BY_HEADER, "date")
+
+_NS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+_EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
+_YEAR_2000_S, _YEAR_2100_S = 946_684_800, 4_102_444_800
+_NUMBER = re.compile(r"[-+\N{MINUS SIGN}]?[\d.,\s']+([eE][-+]?\d+)?")
+_DAY_AND_MONTH = re.compile(r"(\d{1,2})[/.-](\d{1,2})[/.-](\d{4}|\d{2})\b")
+
+
+@dataclass(frozen=True)
+class Spelling:
+    """What the user says of times that could be read in two ways."""
+
+    time_unit: str | None = None
+    date_order: str | None = None
+
+
+def times_ns(column: Column, spelling: Spelling) -> tuple[list[int], str]:
+    """Each cell in nanoseconds, and in words how they were read. Raises Invalid."""
+    sample = column.cells[:20]
+    if sum(bool(_NUMBER.fullmatch(c)) and not _DAY_AND_MONTH.match(c) for c in sample) * 2 > len(
+        sample
+    ):
+        values = numbers(column)
+        unit = spelling.time_unit or _unit(column, values)
+        if (latest := max(values, key=abs)) and abs(latest) * _NS[unit] > _YEAR_2100_S * 10**9:
+            raise column.fault(values.index(latest), f"is too large to be in {UNITS[unit]}.")
+        return [round(value * _NS[unit]) for value in values], UNITS[unit]
+    return _dates_ns(column, spelling.date_order)
+
+
+def _unit(column: Column, values: list[Decimal]) -> str:
+    low, high = min(values), max(values)
+    for unit, ns in _NS.items():
+        if low * ns >= _YEAR_2000_S * 10**9 and high * ns <= _YEAR_2100_S * 10**9:
+            # An epoch time's size gives its unit away, unless the header says otherwise.
+            return _named_unit(column.header) or unit
+    if named := _named_unit(column.header):
+        return named
+    if high < _YEAR_2000_S:
+        return "s"
+    raise column.fault(
+        values.index(high),
+        f"is in no clear unit beside {low:f}. Say which with --time-unit {'|'.join(UNITS)}.",
+    )
+
+
+def _named_unit(header: str) -> str | None:
+    # "timestamps" and "time_s" differ only in a separator that `plain` drops.
+    if re.search(r"[\W_]s\W*$", header, re.IGNORECASE):
+        return "s"
+    return _UNIT_BY_HEADER.get(plain(header))
+
+
+def _dates_ns(column: Column, order: str | None) -> tuple[list[int], str]:
+    order = _date_order(column, order)
+    moments = [_moment(column, row, order) for row in range(len(column.cells))]
+    naive = [moment.tzinfo is None for moment in moments]
+    if any(naive) and not all(naive):
+        raise column.fault(naive.index(True), "has no time zone, while other rows have one.")
+    epoch = _EPOCH.replace(tzinfo=None) if naive[0] else _EPOCH
+    microsecond = timedelta(microseconds=1)
+    how = f"{order} dates" if order else "dates"
+    return [(m - epoch) // microsecond * 1000 for m in moments], how + " in UTC" * naive[0]
+
+
+def _date_order(column: Column, given: str | None) -> str | None:
+    pairs = {row: m for row, cell in enumerate(column.cells) if (m := _DAY_AND_MONTH.match(cell))}
+    if not pairs:
+        return None
+    proofs = {
+        order: row
+        for row, match in pairs.items()
+        for order, day in zip(DATE_ORDERS, match.groups(), strict=False)
+        if int(day) > 12
+    }
+    if given:
+        proofs.setdefault(given, -1)
+    if len(proofs) == 2:
+        raise column.fault(max(proofs.values()), "has its day and month the other way round.")
+    if proofs:
+        return next(iter(proofs))
+    for row, match in pairs.items():
+        if int(match[1]) != int(match[2]):
+            raise column.fault(
+                row, f"can be read two ways. Say which with --date-order {'|'.join(DATE_ORDERS)}."
+            )
+    return DATE_ORDERS[0]
+
+
+def _moment(column: Column, row: int, order: str | None) -> datetime:
+    cell = column.cells[row]
+    try:
+        moment = _parsed(cell, order)
+    except (ValueError, OverflowError, parser.UnknownTimezoneWarning):
+        raise column.fault(
+            row, "is not a time. Write seconds, or ISO 8601 such as 2025-03-31T14:00:00.250Z."
+        ) from None
+    if not 1970 <= moment.year <= 2200:
+        raise column.fault(row, "is not between the years 1970 and 2200.")
+    return moment
+
+
+def _parsed(cell: str, order: str | None) -> datetime:
+    try:
+        return datetime.fromisoformat(cell)
+    except ValueError:
+        # dateutil would fill in today's date, and read "EST" by the machine's own zone.
+        has_date = _DAY_AND_MONTH.match(cell) or re.search(
+            r"(?<![\d.,])\d{4}(?![\d.])|^\d{4}\.\d\d?\.", cell
+        )
+        zones = set(re.findall(r"\b[A-Z]{2,4}T\b", cell)) - {"GMT", "OCT", "SAT", "SEPT"}
+        if len(cell) > 64 or not has_date or ":" not in cell or zones:
+            raise
+    with warnings.catch_warnings(action="error"):
+        # Web servers' logs join the date and the time with a colon.
+        cell = re.sub(r"(/\d{4}):", r"\1 ", cell.strip("[]"))
+        day_first = order == "day-first" and bool(_DAY_AND_MONTH.match(cell))
+        return parser.parse(cell, dayfirst=day_first)
