@@ -1,0 +1,69 @@
+"""A chart, and the traces that it is drawn from."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from decimal import Decimal
+from html import escape
+from typing import Any
+
+Trace = dict[str, Any]
+Values = Sequence[float | Decimal | None]
+
+
+@dataclass(frozen=True)
+class Chart:
+    key: str  # Unique in its page, and the anchor that links to it.
+    title: str
+    traces: list[Trace]
+    layout: dict[str, Any] = field(default_factory=dict)
+    note: str = ""
+
+    @property
+    def has_data(self) -> bool:
+        measured = (trace for trace in self.traces if trace.get("meta") != "limit")
+        return any(value is not None for trace in measured for value in trace["y"])
+
+
+def plain(text: str) -> str:
+    """Plotly reads tags in every label, so a user's text must be escaped."""
+    return escape(text, quote=False)
+
+
+def line(name: str, values: Values, colour: str, **style: Any) -> Trace:
+    """None is a gap. `style` is Plotly's, such as dash="dot" or shape="hv"."""
+    # A point between two gaps has no line to show it.
+    padded = [None, *values, None]
+    alone = [padded[i] is None and padded[i + 2] is None for i in range(len(values))]
+    return _trace("scatter", name, values) | {
+        "mode": "lines+markers" if any(alone) else "lines",
+        "line": {"color": colour, "width": 2} | style,
+        "marker": {
+            "size": [5 * is_alone for is_alone in alone] if any(alone) else 5,
+            "color": colour,
+            "opacity": 1,
+            "line": {"width": 0},
+        },
+    }
+
+
+def limit(name: str, values: Values, colour: str) -> Trace:
+    """A line to stay under, such as an SLO or a cap."""
+    style = {"color": colour, "width": 1.5, "dash": "dash", "shape": "hv"}
+    return _trace("scatter", name, values) | {"mode": "lines", "line": style, "meta": "limit"}
+
+
+def bars(name: str, values: Values, colour: str) -> Trace:
+    return _trace("bar", name, values) | {"marker": {"color": colour, "line": {"width": 0}}}
+
+
+def axis(unit: str) -> dict[str, Any]:
+    """An axis that starts at zero, with `unit` ("$", "%", "ms", "/s", ...) on every figure."""
+    style = {"rangemode": "tozero", "fixedrange": True, "tickformat": ",~r", "hoverformat": ",.3~r"}
+    if unit == "$":
+        return style | {"tickprefix": "$"}
+    return style | {"ticksuffix": unit if unit[:1] in ("", "%", "/") else f" {unit}"}
+
+
+def _trace(kind: str, name: str, values: Values) -> Trace:
+    rounded = [None if value is None else float(f"{value:.6g}") for value in values]
+    return {"type": kind, "name": plain(name), "y": rounded}

@@ -1,0 +1,104 @@
+"""Charts over time. They share the page's time range, and mark the changes made in it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from datetime import datetime
+from typing import Any
+
+from django.utils import timezone
+
+from controlplane.charts.colours import QUIET
+from controlplane.charts.figure import Chart, Trace, axis, plain
+
+_PANEL_PX = 170
+_BETWEEN_PX = 44
+_MARGINS_PX = 80
+
+
+@dataclass(frozen=True)
+class Mark:
+    at: datetime
+    label: str
+    summary: str
+    url: str = ""
+
+
+@dataclass(frozen=True)
+class Panel:
+    unit: str
+    traces: list[Trace]
+    title: str = ""
+    log: bool = False
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """A time axis. A trace without its own `x` has one value for each of `times`."""
+
+    start: datetime
+    end: datetime
+    times: Sequence[datetime]
+    marks: Sequence[Mark] = ()
+
+    def chart(self, key: str, title: str, *panels: Panel, note: str = "") -> Chart:
+        """The panels lie one above the other, on one time axis."""
+        times = [clock(moment) for moment in self.times]
+        plot_px = len(panels) * (_PANEL_PX + _BETWEEN_PX) - _BETWEEN_PX
+        layout = self._layout(len(panels)) | {"height": plot_px + _MARGINS_PX}
+        traces = []
+        for row, panel in enumerate(panels):
+            top = 1 - row * (_PANEL_PX + _BETWEEN_PX) / plot_px
+            suffix = str(row + 1) if row else ""
+            layout[f"yaxis{suffix}"] = _panel_axis(panel) | {
+                "domain": [max(0, top - _PANEL_PX / plot_px), top]
+            }
+            if panel.title:
+                layout["annotations"].append(_panel_title(panel.title, top))
+            traces += [{"x": times, "yaxis": f"y{suffix}"} | trace for trace in panel.traces]
+        return Chart(key, title, traces, layout, note)
+
+    def _layout(self, rows: int) -> dict[str, Any]:
+        return {
+            "xaxis": {
+                "type": "date",
+                "range": [clock(self.start), clock(self.end)],
+                "anchor": f"y{rows}" if rows > 1 else "y",
+            },
+            "barmode": "stack",
+            "hovermode": "x unified",
+            "hoversubplots": "axis",
+            "shapes": [_mark_line(mark) for mark in self.marks],
+            "annotations": [_mark_label(mark) for mark in self.marks],
+        }
+
+
+def clock(moment: datetime) -> str:
+    """Plotly has no time zones, so it is given the reader's wall clock."""
+    return f"{timezone.localtime(moment):%Y-%m-%d %H:%M:%S}"
+
+
+def _panel_axis(panel: Panel) -> dict[str, Any]:
+    return axis(panel.unit) | ({"type": "log", "dtick": 1} if panel.log else {"nticks": 5})
+
+
+def _panel_title(title: str, top: float) -> dict[str, Any]:
+    place = {"xref": "paper", "x": 0, "xanchor": "left", "yref": "paper", "y": top}
+    return place | {"yanchor": "bottom", "text": f"<b>{plain(title)}</b>", "showarrow": False}
+
+
+def _mark_line(mark: Mark) -> dict[str, Any]:
+    at, style = clock(mark.at), {"color": QUIET, "width": 1, "dash": "dot"}
+    return {"type": "line", "x0": at, "x1": at, "yref": "paper", "y0": 0, "y1": 1, "line": style}
+
+
+def _mark_label(mark: Mark) -> dict[str, Any]:
+    label = plain(mark.label)
+    return {
+        "x": clock(mark.at),
+        "yref": "paper",
+        "y": 1,
+        "yanchor": "bottom",
+        "showarrow": False,
+        "text": f'<a href="{mark.url}" target="_self">{label}</a>' if mark.url else label,
+        "hovertext": plain(mark.summary),
+    }

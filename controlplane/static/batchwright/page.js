@@ -1,0 +1,36 @@
+// Refreshing, copying and confirming.
+"use strict";
+{
+  let refreshedAt = new Date();
+
+  const sayStale = (isStale) => {
+    const notice = document.getElementById("not-refreshed");
+    notice.hidden = !isStale;
+    notice.querySelector("time").textContent = refreshedAt.toLocaleTimeString();
+  };
+  document.addEventListener("htmx:before:request", (event) => {
+    if (document.hidden) event.preventDefault();
+  });
+  document.addEventListener("htmx:after:request", (event) => {
+    const failed = event.detail.ctx.response.status >= 400;
+    if (!failed) refreshedAt = new Date();
+    sayStale(failed);
+  });
+  document.addEventListener("htmx:error", () => sayStale(true));
+
+  document.addEventListener("click", async (event) => {
+    const button = event.target.closest(".command button");
+    if (!button) return;
+    const code = button.parentElement.querySelector("code");
+    // Over plain HTTP there is no clipboard, and the selection is left for Ctrl-C.
+    getSelection().selectAllChildren(code);
+    if (!navigator.clipboard) return;
+    await navigator.clipboard.writeText(code.textContent);
+    button.textContent = "Copied";
+  });
+
+  document.addEventListener("submit", (event) => {
+    const question = event.target.dataset.confirm;
+    if (question && !confirm(question)) event.preventDefault();
+  });
+}

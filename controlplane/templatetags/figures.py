@@ -1,0 +1,118 @@
+"""Figures as people read them: with a unit, and with digits that mean something.
+
+None is "no data", never zero.
+"""
+
+import json
+import math
+from datetime import datetime
+from decimal import ROUND_HALF_UP, Decimal
+from typing import Any
+
+from django import template
+from django.utils import timezone
+from django.utils.html import format_html
+
+register = template.Library()
+
+NO_DATA = "no data"
+_UNITS_S = (("d", 86_400), ("h", 3600), ("min", 60), ("s", 1))
+
+
+def _missing(value: object) -> bool:
+    # A template passes "" for a name that it cannot find.
+    return value is None or value == ""
+
+
+@register.filter
+def number(value: float | None) -> str:
+    """Three significant digits, and every digit of a whole number: 0.0123, 12.3, 12,345."""
+    if value is None or _missing(value):
+        return NO_DATA
+    if abs(value) >= 100 or value == int(value):
+        return f"{value:,.0f}"
+    places = 2 - math.floor(math.log10(abs(value)))
+    return f"{value:.{places}f}".rstrip("0").rstrip(".")
+
+
+@register.filter
+def ms(value: float | None) -> str:
+    if value is None or _missing(value):
+        return NO_DATA
+    return f"{number(value / 1000)} s" if value >= 10_000 else f"{number(value)} ms"
+
+
+@register.filter
+def percent(value: float | None) -> str:
+    """Never rounds to 100% or to 0% what is not."""
+    if value is None or _missing(value):
+        return NO_DATA
+    gap = min(abs(value), abs(100 - value))
+    places = 0 if gap == 0 or abs(value) > 100 else max(1, 1 - math.floor(math.log10(gap)))
+    text = f"{value:,.{places}f}"
+    return f"{text.rstrip('0').rstrip('.') if places else text}%"
+
+
+@register.filter
+def share(value: float | None) -> str:
+    """A fraction of one, as a percentage."""
+    if value is None or _missing(value):
+        return NO_DATA
+    return f"{value:,.0%}" if 0.01 <= abs(value) <= 0.99 else percent(100 * value)
+
+
+@register.filter
+def usd(value: Decimal | str | float | None) -> str:
+    """Cents from a dollar up; below that, enough places for three significant digits."""
+    if _missing(value):
+        return NO_DATA
+    amount = Decimal(str(value))
+    places = max(2, 2 - amount.adjusted()) if amount else 2
+    rounded = abs(amount).quantize(Decimal(1).scaleb(-places), ROUND_HALF_UP)
+    whole, _, fraction = f"{rounded:,f}".partition(".")
+    return f"{'-' if amount < 0 else ''}${whole}.{fraction.rstrip('0').ljust(2, '0')}"
+
+
+@register.filter
+def duration(seconds: float | None) -> str:
+    """The two largest units: "3 h 12 min"."""
+    if seconds is None or _missing(seconds):
+        return NO_DATA
+    left, parts = round(seconds), []
+    for unit, size_s in _UNITS_S:
+        count, left = divmod(left, size_s)
+        if count or parts:
+            parts.append(f"{count} {unit}" if count else "")
+    return " ".join(filter(None, parts[:2])) or "0 s"
+
+
+@register.filter
+def age(moment: datetime) -> str:
+    return duration(max(0, (timezone.now() - moment).total_seconds()))
+
+
+@register.filter
+def when(moment: datetime | None) -> str:
+    """A moment in the reader's zone."""
+    if not moment:
+        return ""
+    local = timezone.localtime(moment)
+    year = "" if local.year == timezone.localdate().year else f" {local.year}"
+    shown = f"{local.day} {local:%b}{year}, {local:%H:%M:%S}"
+    return format_html(
+        '<time datetime="{}" title="{}">{}</time>', local.isoformat(), local.tzname(), shown
+    )
+
+
+@register.filter
+def knob_value(value: Any) -> str:
+    """A knob's value as it would be typed."""
+    if value is None:
+        return "off"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+@register.filter
+def words(name: object) -> str:
+    """A name from the code, as words: "rolled_back" is "rolled back"."""
+    return str(name).replace("_", " ").replace("-", " ")

@@ -1,0 +1,78 @@
+"""The small parts that pages are made of. Each is a template under `parts/`."""
+
+import json
+from typing import Any
+
+from django import template
+from django.forms import BoundField, CheckboxInput, CheckboxSelectMultiple, Select
+from django.utils.html import format_html
+
+from controlplane.charts.colours import tenant_colour
+from controlplane.charts.figure import Chart
+from controlplane.templatetags.figures import words
+
+register = template.Library()
+
+_TONES = {
+    "good": ("kept", "ready", "done", "active", "ended", "sent"),
+    "bad": ("failed", "firing"),
+    "warn": ("inconclusive", "rolling_back", "rolled_back", "paused"),
+    "info": ("proposed", "applying", "observing", "loading", "profiling", "waiting", "running"),
+}
+_TONE_OF = {state: tone for tone, states in _TONES.items() for state in states}
+
+
+@register.filter
+def tone(state: str) -> str:
+    return _TONE_OF.get(state, "quiet")
+
+
+@register.simple_tag
+def badge(word: str, tone_name: str = "") -> str:
+    """State is a word as well as a colour."""
+    return format_html(
+        '<span class="state tone-{}">{}</span>', tone_name or tone(word), words(word).capitalize()
+    )
+
+
+@register.simple_tag
+def swatch(tenant_id: int) -> str:
+    return format_html(
+        '<span class="swatch" style="background:{}"></span>', tenant_colour(tenant_id)
+    )
+
+
+@register.simple_tag
+def meter(used: float | None, tone_name: str = "info") -> str:
+    """A bar beside a figure. `used` is a fraction of one."""
+    if used is None:
+        return ""
+    width = f"{min(max(float(used), 0), 1):.1%}"
+    return format_html(
+        '<span class="meter tone-{}"><span style="width:{}"></span></span>', tone_name, width
+    )
+
+
+@register.inclusion_tag("parts/chart.html")
+def chart(shown: Chart) -> dict[str, Any]:
+    figure = {"data": shown.traces, "layout": shown.layout}
+    return {"chart": shown, "figure": json.dumps(figure, separators=(",", ":"), default=float)}
+
+
+@register.inclusion_tag("parts/command.html")
+def command(*pieces: object) -> dict[str, Any]:
+    """Text to copy, joined from `pieces`."""
+    return {"text": "".join(map(str, pieces))}
+
+
+@register.inclusion_tag("parts/field.html")
+def field(bound: BoundField) -> dict[str, Any]:
+    widget = bound.field.widget
+    is_check, is_group = (
+        isinstance(widget, CheckboxInput),
+        isinstance(widget, CheckboxSelectMultiple),
+    )
+    style = "form-select" if isinstance(widget, Select) else "form-control"
+    style = "form-check-input" if is_check else "choices" if is_group else style
+    control = bound.as_widget(attrs={"class": f"{style} is-invalid" if bound.errors else style})
+    return {"field": bound, "control": control, "is_check": is_check, "is_group": is_group}
