@@ -1,4 +1,5 @@
 from django.db import models
+from django.utils import timezone
 
 from workers.models import Pool
 
@@ -23,6 +24,10 @@ class Tuner(models.Model):
     paused = models.BooleanField(default=False)
     # The cooldown counts from here.
     knob_written_at = models.DateTimeField(null=True)
+
+    # A worker claims a review or a verdict by moving its time on, so no two run at once.
+    next_review_at = models.DateTimeField(default=timezone.now)
+    next_verdict_at = models.DateTimeField(default=timezone.now)
 
     reviewed_at = models.DateTimeField(null=True)
     # One sentence: what it proposes, or why it has no good move.

@@ -22,6 +22,8 @@ class Pool(models.Model):
     # The fewest replicas that held the SLOs on the twin's replay of recent arrivals.
     twin_replicas = models.PositiveIntegerField(null=True, blank=True)
     twin_replicas_at = models.DateTimeField(null=True, blank=True)
+    # Set on a pool that isolating a tenant of that pool opened. Undoing the placement archives it.
+    opened_for = models.ForeignKey("self", models.PROTECT, null=True, blank=True, related_name="+")
     created_at = models.DateTimeField(default=timezone.now)
     archived_at = models.DateTimeField(null=True, blank=True)
 

@@ -1,0 +1,57 @@
+"""The pools that isolating a tenant opens, and that undoing it closes."""
+
+from collections.abc import Iterable
+from dataclasses import replace
+
+from django.utils import timezone
+
+from tenants import audit
+from tenants.access import TUNER
+from tuning.controls import tuning_fields
+from tuning.models import Tuner
+from workers.models import Pool, Price
+from workers.placement import dedicated_slug, routed_to
+
+
+def missing(slugs: Iterable[str]) -> list[str]:
+    running = Pool.objects.filter(archived_at=None).values_list("slug", flat=True)
+    return sorted(set(slugs) - set(running))
+
+
+def open_missing(home: Pool) -> None:
+    """Each starts as a copy of `home`, profile and price too, with one tenant and one replica."""
+    wanted = missing(routed_to(home.setting))
+    knobs = replace(
+        home.setting, placement={}, tenant_timeouts_ms={}, fallback_pool=None, min_replicas=1
+    )
+    for tenant in home.tenants.all():
+        slug = dedicated_slug(home.slug, tenant.slug)
+        if slug not in wanted:
+            continue
+        fields = {"model": home.model, "knobs": knobs.to_json(), "archived_at": None}
+        pool, _ = Pool.objects.update_or_create(slug=slug, defaults=fields | {"opened_for": home})
+        pool.tenants.set([tenant])
+        Tuner.objects.update_or_create(pool=pool, defaults=tuning_fields(home))
+        _copy_profiles_and_price(home, pool)
+        audit.record(TUNER, "pool.created", f"pool:{slug}", tenant=tenant.slug, copy_of=home.slug)
+
+
+def close_unused(home: Pool) -> None:
+    running = list(Pool.objects.filter(archived_at=None, target="managed"))
+    used = {slug for p in running for slug in (*routed_to(p.setting), p.setting.fallback_pool)}
+    for pool in running:
+        if pool.opened_for_id == home.pk and pool.slug not in used:
+            pool.archived_at = timezone.now()
+            pool.save(update_fields=["archived_at"])
+            audit.record(TUNER, "pool.archived", f"pool:{pool}")
+
+
+def _copy_profiles_and_price(home: Pool, pool: Pool) -> None:
+    pool.profiles.all().delete()
+    for profile in home.profiles.filter(model_version=home.model_version):
+        profile.pk, profile.pool = None, pool
+        profile.save()
+    now = timezone.now()
+    if price := Price.objects.filter(pool=home, starts_at__lte=now).last():
+        price.pk, price.pool, price.starts_at = None, pool, now
+        price.save()

@@ -1,0 +1,48 @@
+"""The knobs that name tenants and other pools: whether they make sense, and dedicated pools."""
+
+from collections.abc import Collection
+
+from tenants.errors import Invalid, unknown
+from tenants.models import Tenant
+from workers.models import Pool
+from workers.scheduling.knobs import Knobs
+
+
+def dedicated_slug(pool_slug: str, tenant_slug: str) -> str:
+    """A placement may name this pool before it exists: applying the change then makes it."""
+    return f"{pool_slug[:31]}-{tenant_slug}"[:63]
+
+
+def routed_to(knobs: Knobs) -> set[str]:
+    return {route["pool"] for routes in knobs.placement.values() for route in routes}
+
+
+def check_names(slug: str, knobs: Knobs, tenants: Collection[Tenant], *, is_new: bool) -> None:
+    """Raises Invalid when a knob of pool `slug` names a tenant or a pool that cannot serve."""
+    own = {tenant.slug for tenant in tenants}
+    for knob in ("tenant_timeouts_ms", "placement"):
+        for name in getattr(knobs, knob).keys() - own:
+            raise Invalid(unknown("tenant of this pool", name, own), knob)
+    if not knobs.placement and not knobs.fallback_pool:
+        return
+    pools = {pool.slug: pool for pool in Pool.objects.filter(archived_at=None, target="managed")}
+    for tenant, routes in knobs.placement.items():
+        allowed = {slug, *pools} if is_new else {slug, *pools, dedicated_slug(slug, tenant)}
+        for name in {route["pool"] for route in routes} - allowed:
+            raise Invalid(unknown("pool", name, allowed), "placement")
+    if knobs.fallback_pool:
+        pools.pop(slug, None)
+        if knobs.fallback_pool not in pools:
+            raise Invalid(unknown("other pool", knobs.fallback_pool, pools), "fallback_pool")
+        _check_fallback(pools[knobs.fallback_pool], tenants)
+
+
+def _check_fallback(fallback: Pool, tenants: Collection[Tenant]) -> None:
+    wait_ms = max(fallback.setting.batch_timeout_ms, fallback.setting.timeout_floor_ms)
+    for tenant in tenants:
+        if wait_ms >= tenant.slo_latency_ms:
+            raise Invalid(
+                f'Pool "{fallback}" waits {wait_ms:g} ms for a batch, and the SLO of "{tenant}" is '
+                f"{tenant.slo_latency_ms:g} ms. A latency pool never spills into a throughput pool.",
+                "fallback_pool",
+            )
