@@ -70,6 +70,8 @@ LOGGING = {
     "loggers": {
         # A 4xx is the caller's business, and a queue of pages is not a fault.
         "django.request": {"level": "ERROR"},
+        "waitress": {"level": "WARNING"},
+        "celery": {"level": "WARNING"},
         "waitress.queue": {"level": "ERROR"},
         **{name: {"level": "INFO"} for name in ("controlplane", "tuning", "workers", "tenants")},
     },

@@ -1,0 +1,56 @@
+"""The embedded Celery broker: one folder per queue, one file per message, and no server.
+
+kombu's own filesystem transport can hand a worker a half-written message. Here a message is
+written under another name and renamed, and whoever deletes the file has claimed it.
+"""
+
+import time
+import uuid
+from pathlib import Path
+from queue import Empty
+from typing import Any
+
+from kombu.transport import virtual
+from kombu.utils.json import dumps, loads
+
+
+class Channel(virtual.Channel):
+    def _folder(self, queue: str) -> Path:
+        folder = Path(self.connection.client.transport_options["folder"]) / queue
+        folder.mkdir(parents=True, exist_ok=True)
+        return folder
+
+    def _waiting(self, queue: str) -> list[Path]:
+        return sorted(self._folder(queue).glob("*.json"))
+
+    def _put(self, queue: str, message: Any, **kwargs: Any) -> None:
+        draft = self._folder(queue) / f"{time.time_ns():020}-{uuid.uuid4().hex}.draft"
+        try:
+            draft.write_text(dumps(message))
+            draft.rename(draft.with_suffix(".json"))
+        finally:
+            draft.unlink(missing_ok=True)
+
+    def _get(self, queue: str, timeout: float | None = None) -> Any:
+        for path in self._waiting(queue):
+            try:
+                text = path.read_text()
+                path.unlink()
+                return loads(text)
+            except (FileNotFoundError, ValueError):
+                continue  # Another worker claimed it, or a power cut emptied it.
+        raise Empty
+
+    def _size(self, queue: str) -> int:
+        return len(self._waiting(queue))
+
+    def _purge(self, queue: str) -> int:
+        waiting = self._waiting(queue)
+        for path in waiting:
+            path.unlink(missing_ok=True)
+        return len(waiting)
+
+
+class Transport(virtual.Transport):
+    Channel = Channel
+    driver_type = driver_name = "folder"

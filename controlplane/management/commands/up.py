@@ -1,0 +1,115 @@
+import http.client
+import threading
+from argparse import ArgumentParser
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+from urllib.parse import urlsplit
+
+from django.conf import settings
+from django.db import OperationalError
+
+from controlplane.management import base
+from controlplane.processes import addresses
+from controlplane.processes.children import Child, children, stop_signal
+from controlplane.processes.progress import Progress
+from controlplane.processes.running import claim_home
+from tenants.access import CONSOLE, Role
+from tenants.errors import Invalid
+from tenants.models import User
+from tenants.people import set_login
+
+
+class Command(base.Command):
+    help = "Run the dashboard, the gateway, the Celery workers and beat on this machine."
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        addresses.add_host_and_port(parser, 8000)
+        parser.add_argument(
+            "--gateway-port", type=addresses.port, default=8001, help="Default: %(default)s."
+        )
+
+    def handle(self, host: str, port: int, gateway_port: int, **options: Any) -> None:
+        if port == gateway_port:
+            raise Invalid(f"--port and --gateway-port are both {port}. They must differ.")
+        addresses.require_free(host, port, "--port")
+        addresses.require_free(host, gateway_port, "--gateway-port")
+        web_url, gateway_url = addresses.url(host, port), addresses.url(host, gateway_port)
+        stop = stop_signal()
+        # The gateway stops before the workers: it needs their replicas to answer what is queued.
+        first = [
+            ["gateway", "--host", host, "--port", str(gateway_port)],
+            ["web", "--host", host, "--port", str(port)],
+            ["beat"],
+        ]
+        last = [["worker", "--queue", "control"], ["worker", "--queue", "work"]]
+        with claim_home(gateway_url):
+            self.prepare(**options)
+            progress = Progress(web_url)
+            self.say("Starting...")
+            with children(
+                first, last, environment={"BATCHWRIGHT_GATEWAY_URL": gateway_url}
+            ) as ours:
+                while not (_healthy(web_url) and _healthy(gateway_url)) and not stop.wait(0.1):
+                    _keep_running(ours)
+                if not stop.is_set():
+                    self._welcome(web_url, gateway_url)
+                    with self.alongside(gateway_url):
+                        self._watch(ours, progress, stop)
+                self.say("Stopping...")
+
+    def prepare(self, **options: Any) -> None:
+        """For `demo`: runs before any process starts."""
+
+    @contextmanager
+    def alongside(self, gateway_url: str) -> Iterator[None]:
+        """For `demo`: spans the time in which the servers answer."""
+        yield
+
+    def login_line(self) -> str:
+        admins = User.objects.filter(role=Role.ADMIN, is_active=True)
+        admin = next((user for user in admins if user.has_usable_password()), None)
+        if admin:
+            return f"as {admin} (lost the password? `batchwright user {admin} --role admin`)"
+        return self.new_login()
+
+    def new_login(self) -> str:
+        password = set_login("admin", Role.ADMIN, by=CONSOLE)
+        return f"as admin, with the password {password}"
+
+    def say(self, line: str) -> None:
+        with suppress(OSError):  # A closed terminal must not keep the children from stopping.
+            self.stdout.write(line)
+            self.stdout.flush()
+
+    def _welcome(self, web_url: str, gateway_url: str) -> None:
+        self.say(
+            "\nBatchwright is running. Ctrl-C stops it.\n"
+            f"  Dashboard  {web_url}/\n"
+            f"  Log in     {self.login_line()}\n"
+            f"  Gateway    {gateway_url}/\n"
+            f"  Data       {settings.HOME}\n\n"
+        )
+
+    def _watch(self, running: list[Child], progress: Progress, stop: threading.Event) -> None:
+        while not stop.wait(0.5):
+            _keep_running(running)
+            with suppress(OperationalError):  # Serving goes on without the database; so does this.
+                for line in progress.news():
+                    self.say(line)
+
+
+def _keep_running(running: list[Child]) -> None:
+    for child in running:
+        child.keep_running()
+
+
+def _healthy(url: str) -> bool:
+    connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=2)
+    try:
+        connection.request("GET", "/healthz")
+        return connection.getresponse().status == 200
+    except (OSError, http.client.HTTPException):
+        return False
+    finally:
+        connection.close()

@@ -1,0 +1,26 @@
+import signal
+import sys
+from argparse import ArgumentParser
+from typing import Any
+
+import waitress
+from django.conf import settings
+from django.core.wsgi import get_wsgi_application
+
+from controlplane.management import base
+from controlplane.processes import addresses
+from controlplane.processes.children import end_with_parent
+
+
+class Command(base.Command):
+    help = "Run only the dashboard and the REST API."
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        addresses.add_host_and_port(parser, 8000)
+
+    def handle(self, host: str, port: int, **options: Any) -> None:
+        end_with_parent()
+        addresses.require_free(host, port, "--port")
+        settings.ALLOWED_HOSTS = [*settings.ALLOWED_HOSTS, *addresses.names_of(host)]
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        waitress.serve(get_wsgi_application(), host=host, port=port, threads=8, ident="Batchwright")

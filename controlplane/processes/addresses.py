@@ -1,0 +1,49 @@
+"""Hosts and ports: the flags, whether a port is free, and the URL that reaches it."""
+
+import errno
+import socket
+from argparse import ArgumentParser, ArgumentTypeError
+
+from tenants.errors import Invalid
+
+_ANY = {"0.0.0.0": "127.0.0.1", "::": "::1"}
+
+
+def add_host_and_port(parser: ArgumentParser, default_port: int) -> None:
+    parser.add_argument("--host", default="127.0.0.1", help="The address to listen on.")
+    parser.add_argument("--port", type=port, default=default_port, help="Default: %(default)s.")
+
+
+def port(text: str) -> int:
+    if not text.isdecimal() or not 0 < int(text) < 65536:
+        raise ArgumentTypeError(f'"{text}" is not a port from 1 to 65535')
+    return int(text)
+
+
+def require_free(host: str, number: int, flag: str) -> None:
+    family = socket.AF_INET6 if ":" in host else socket.AF_INET
+    with socket.socket(family) as probe:
+        probe.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        try:
+            probe.bind((host, number))
+        except OSError as error:
+            if error.errno == errno.EADDRINUSE:
+                raise Invalid(
+                    f"Port {number} on {host} is already in use. "
+                    f"Stop what is using it, or choose another with {flag}."
+                ) from error
+            raise Invalid(f"Cannot listen on {host}:{number}: {error.strerror}.") from error
+
+
+def url(host: str, number: int) -> str:
+    """How this machine reaches a server that listens on `host`."""
+    return f"http://{_bracketed(_ANY.get(host, host))}:{number}"
+
+
+def names_of(host: str) -> list[str]:
+    """What a browser may call a server that listens on `host`."""
+    return [socket.gethostname(), _bracketed(host)]
+
+
+def _bracketed(host: str) -> str:
+    return f"[{host}]" if ":" in host else host

@@ -1,0 +1,158 @@
+"""A real `batchwright up` on a home and ports of its own, driven as a user would."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import httpx
+import yaml
+
+ROOT = Path(__file__).parent.parent
+MODELS = ROOT / "tests" / "models"
+
+
+def free_port():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return probe.getsockname()[1]
+
+
+def wait_for(condition, timeout_s=90, what=None):
+    """The first true value of `condition()`."""
+    deadline = time.monotonic() + timeout_s
+    while not (value := condition()):
+        assert time.monotonic() < deadline, f"Gave up waiting for {what or condition}."
+        time.sleep(0.1)
+    return value
+
+
+class Stack:
+    """Models are found in `tests/models`, and in `self.models` for a test to write its own."""
+
+    def __init__(self, folder, **settings):
+        self.folder = Path(folder)
+        self.home, self.models = self.folder / "home", self.folder / "models"
+        self.models.mkdir(parents=True, exist_ok=True)
+        self.port, self.gateway_port = free_port(), free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.gateway_url = f"http://127.0.0.1:{self.gateway_port}"
+        inherited = {k: v for k, v in os.environ.items() if k != "DJANGO_SETTINGS_MODULE"}
+        self.env = inherited | {
+            "BATCHWRIGHT_HOME": str(self.home),
+            "BATCHWRIGHT_MODEL_PATH": os.pathsep.join([str(MODELS), str(self.models)]),
+            **{f"BATCHWRIGHT_{name}": str(value) for name, value in settings.items()},
+        }
+        self.process = None
+        self._apis = {}
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *error):
+        self.stop()
+        for api in self._apis.values():
+            api.close()
+        print(self.output)  # pytest shows it beside a failure.
+
+    def command(self, *arguments, check=True):
+        done = subprocess.run(
+            self._command_line(*arguments), env=self.env, capture_output=True, text=True
+        )
+        assert not check or done.returncode == 0, done.stderr
+        return done
+
+    def say(self, *arguments):
+        """What a command prints, such as a key or a password."""
+        return self.command(*arguments).stdout.strip()
+
+    def apply(self, document):
+        path = self.folder / "declared.yaml"
+        path.write_text(document if isinstance(document, str) else yaml.safe_dump(document))
+        return self.say("apply", path)
+
+    def start(self, command="up", *flags):
+        ports = ["--port", self.port, "--gateway-port", self.gateway_port]
+        starts = self.output.count("Batchwright is running")
+        with (self.folder / "output.log").open("a") as log:
+            self.process = subprocess.Popen(
+                self._command_line(command, *ports, *flags),
+                env=self.env,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+
+        def started():
+            assert self.process.poll() is None, self.output
+            return self.output.count("Batchwright is running") > starts
+
+        wait_for(started, 180, "up to start")
+        return self
+
+    def stop(self, with_signal=signal.SIGINT):
+        if self.process and self.process.poll() is None:
+            self.process.send_signal(with_signal)
+            return self.process.wait(90)
+        return None
+
+    @property
+    def output(self):
+        log = self.folder / "output.log"
+        return log.read_text() if log.exists() else ""
+
+    def api(self, role="admin"):
+        """A client of /api/v1/ with a token of that role."""
+        if role not in self._apis:
+            self._apis[role] = httpx.Client(
+                base_url=f"{self.url}/api/v1/",
+                headers={"Authorization": f"Bearer {self.say('token', '--role', role)}"},
+                timeout=60,
+                trust_env=False,
+            )
+        return self._apis[role]
+
+    def get(self, route, **parameters):
+        return self.api().get(route, params=parameters).raise_for_status().json()
+
+    def key(self, tenant):
+        """A new inference key. The gateway knows it within two seconds."""
+        return self.say("key", tenant)
+
+    def infer(self, tenant, pool, key, value):
+        return httpx.post(
+            f"{self.gateway_url}/v1/{tenant}/{pool}/infer",
+            json={"input": value},
+            headers={"Authorization": f"Bearer {key}"},
+            timeout=60,
+            trust_env=False,
+        )
+
+    def wait_ready(self, pool, replicas=1, timeout_s=180):
+        wait_for(
+            lambda: self.get(f"pools/{pool}/")["ready_replicas"] == replicas,
+            timeout_s,
+            f"{replicas} ready replicas of {pool}",
+        )
+
+    def change(self, pool, knob, to):
+        """Propose and approve a change, whatever the cooldown. Returns its id."""
+        proposed = self.api().post("changes/", json={"pool": pool, "knob": knob, "to": to})
+        assert proposed.status_code == 201, proposed.text
+        number = proposed.json()["id"]
+        approved = self.api().post(f"changes/{number}/approve/", json={"waive": "A test."})
+        assert approved.status_code == 200, approved.text
+        return number
+
+    def wait_state(self, number, *states, timeout_s=120):
+        def reached():
+            change = self.get(f"changes/{number}/")
+            return change if change["state"] in states else None
+
+        return wait_for(reached, timeout_s, f"change {number} to be {' or '.join(states)}")
+
+    def _command_line(self, *arguments):
+        return [sys.executable, str(ROOT / "manage.py"), *map(str, arguments)]
