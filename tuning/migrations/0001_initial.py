@@ -23,6 +23,8 @@ class Migration(migrations.Migration):
                 ('auto_hours', models.CharField(blank=True, max_length=11)),
                 ('paused', models.BooleanField(default=False)),
                 ('knob_written_at', models.DateTimeField(null=True)),
+                ('next_review_at', models.DateTimeField(default=django.utils.timezone.now)),
+                ('next_verdict_at', models.DateTimeField(default=django.utils.timezone.now)),
                 ('reviewed_at', models.DateTimeField(null=True)),
                 ('conclusion', models.TextField(blank=True)),
                 ('findings', models.JSONField(default=list)),

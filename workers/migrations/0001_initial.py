@@ -35,6 +35,7 @@ class Migration(migrations.Migration):
                 ('twin_replicas_at', models.DateTimeField(blank=True, null=True)),
                 ('created_at', models.DateTimeField(default=django.utils.timezone.now)),
                 ('archived_at', models.DateTimeField(blank=True, null=True)),
+                ('opened_for', models.ForeignKey(blank=True, null=True, on_delete=django.db.models.deletion.PROTECT, related_name='+', to='workers.pool')),
                 ('tenants', models.ManyToManyField(related_name='pools', to='tenants.tenant')),
             ],
             options={
