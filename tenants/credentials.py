@@ -2,6 +2,13 @@
 
 import hashlib
 import secrets
+from datetime import datetime
+from typing import Any
+
+from tenants.errors import Invalid
+from tenants.fields import checked_field, text
+
+_PREFIX_LENGTH = 10
 
 
 def new_secret(kind: str) -> str:
@@ -12,3 +19,18 @@ def new_secret(kind: str) -> str:
 def digest(secret: str) -> str:
     # A fast hash is enough: the secret is 256 random bits, so there is nothing to guess.
     return hashlib.sha256(secret.encode(errors="replace")).hexdigest()
+
+
+def issue(
+    kind: str, name: str, expires_at: datetime | None, now: datetime
+) -> tuple[str, dict[str, Any]]:
+    """A new secret, and the columns that are stored in its place."""
+    if expires_at is not None and expires_at <= now:
+        raise Invalid("expires_at must be in the future.", "expires_at")
+    secret = new_secret(kind)
+    return secret, {
+        "name": checked_field("name", name, text()),
+        "prefix": secret[:_PREFIX_LENGTH],
+        "digest": digest(secret),
+        "expires_at": expires_at,
+    }

@@ -8,6 +8,10 @@ from tenants.models.tenant import Tenant
 ROLES = [(role.value, role.value) for role in Role]
 
 
+def lower_role(one: str, other: str) -> Role:
+    return min(Role(one), Role(other), key=list(Role).index)
+
+
 class User(AbstractBaseUser):
     username = models.CharField(max_length=150, unique=True)
     role = models.CharField(max_length=10, choices=ROLES, default=Role.VIEWER.value)
@@ -40,3 +44,10 @@ class Token(models.Model):
 
     class Meta:
         ordering = ["-id"]
+
+    @property
+    def actor(self) -> Actor:
+        """Its owner, in the lower of the two roles: a demoted owner's tokens are demoted too."""
+        return Actor(
+            self.owner.username, lower_role(self.role, self.owner.role), self.owner.tenant_id
+        )
