@@ -43,6 +43,6 @@ def _check_fallback(fallback: Pool, tenants: Collection[Tenant]) -> None:
         if wait_ms >= tenant.slo_latency_ms:
             raise Invalid(
                 f'Pool "{fallback}" waits {wait_ms:g} ms for a batch, and the SLO of "{tenant}" is '
-                f"{tenant.slo_latency_ms:g} ms. A latency pool never spills into a throughput pool.",
+                f"{tenant.slo_latency_ms:g} ms. A latency pool never spills into a slow one.",
                 "fallback_pool",
             )

@@ -49,4 +49,4 @@ class Target(ABC):
 
     @abstractmethod
     def live(self, change: Change, value: Any) -> Live | None:
-        """None until `value` has taken effect. Raises TargetError once it is clear it never will."""
+        """None until `value` has taken effect. Raises TargetError if it never will."""
