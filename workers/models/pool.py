@@ -19,6 +19,8 @@ class Pool(models.Model):
     model = models.JSONField()
     knobs = models.JSONField(default=dict)
     revision = models.PositiveIntegerField(default=1)
+    # The knobs and model as the last applied file gave them, to tell an old file from an edit.
+    declared = models.JSONField(default=dict)
     # The fewest replicas that held the SLOs on the twin's replay of recent arrivals.
     twin_replicas = models.PositiveIntegerField(null=True, blank=True)
     twin_replicas_at = models.DateTimeField(null=True, blank=True)
