@@ -111,7 +111,9 @@ def _routes(value: Any) -> list[dict[str, Any]]:
     for route in routes:
         if not isinstance(route, dict) or not {"pool"} <= set(route) <= set(_ROUTE):
             raise ValueError("routes with a pool and, if wanted, a weight and a max_size")
-    return [{name: check((_ROUTE_DEFAULTS | r)[name]) for name, check in _ROUTE.items()} for r in routes]
+    return [
+        {name: check((_ROUTE_DEFAULTS | r)[name]) for name, check in _ROUTE.items()} for r in routes
+    ]
 
 
 _TIMEOUT_MS = _number(0, 600_000)

@@ -1,0 +1,96 @@
+"""How many replicas a pool needs, from its arrival rate and backlog.
+
+Never from busy time: a replica that batches is busy at almost any load.
+"""
+
+from collections import deque
+from dataclasses import dataclass
+from math import ceil, inf
+
+from workers.scheduling.knobs import Knobs
+from workers.scheduling.profile import Profile
+
+_RATE_OVER_S = 5
+_SHORTEST_DRAIN_S = 5
+# A replica goes only when the rest would be this far under their aim, so that a load that hovers
+# at a threshold moves the count once.
+_SCALE_DOWN_MARGIN = 0.85
+
+
+@dataclass(frozen=True)
+class Demand:
+    """One look at a pool."""
+
+    arrivals: int  # Since the last look, with those that met a full queue or were shed.
+    backlog: int
+    capacity_per_s: float | None  # Of one replica. None while there is no profile.
+    start_up_s: float = 0
+    twin_replicas: int | None = None  # Only when it is fresh.
+    affordable_replicas: int | None = None  # What the cost caps allow, above the minimum.
+
+
+def capacity_per_s(profile: Profile, max_batch: int, slo_ms: float, input_size: int = 1) -> float:
+    """One replica's rate at the best batch size that fits the SLO.
+
+    A request may wait for one batch and run in the next, so a batch gets half the SLO. One that is
+    hardly slower than a single input always fits: smaller batches would not be on time either.
+    """
+    allowed_ms = max(slo_ms / 2, 1.25 * profile.latency_ms(1, input_size))
+    sizes = {*range(1, max_batch, max_batch // 64 + 1), max_batch}
+    timed = ((size, profile.latency_ms(size, input_size)) for size in sizes)
+    return max(1000 * size / max(ms, 1e-6) for size, ms in timed if ms <= allowed_ms)
+
+
+class Autoscaler:
+    """Up at once, and down after a cooldown. Replicas that are starting count as capacity."""
+
+    def __init__(self, replicas: int) -> None:
+        self.wanted = replicas
+        self._arrived: deque[tuple[float, int]] = deque()  # Times, and the arrivals up to each.
+        self._needs: deque[tuple[float, int]] = deque()  # Recent highs of the need, falling.
+        self._raised_at_s = -inf
+
+    def decide(self, now_s: float, knobs: Knobs, demand: Demand) -> int:
+        """The count to run from now on. Call it about once a second."""
+        if not self._arrived:  # What it was given to start with has its cooldown too.
+            self._needs.append((now_s, self.wanted))
+        need = _need(self._rate_per_s(now_s, demand.arrivals), knobs, demand)
+        rise_to = max(ceil(need), demand.twin_replicas or 0)
+        keep = min(self.wanted, ceil(need / _SCALE_DOWN_MARGIN))
+        most = min(knobs.max_replicas, demand.affordable_replicas or knobs.max_replicas)
+        wanted = self._highest_need(now_s, min(max(rise_to, keep), most), knobs.scale_cooldown_s)
+        if now_s - self._raised_at_s < demand.start_up_s:
+            wanted = max(wanted, self.wanted)  # Nothing is stopped before it could serve.
+        wanted = min(wanted, most)
+        if wanted > max(self.wanted, knobs.min_replicas):
+            self._raised_at_s = now_s
+        self.wanted = max(wanted, knobs.min_replicas)
+        return self.wanted
+
+    def _rate_per_s(self, now_s: float, arrivals: int) -> float:
+        seen = self._arrived
+        seen.append((now_s, arrivals + (seen[-1][1] if seen else 0)))
+        while len(seen) > 2 and seen[1][0] <= now_s - _RATE_OVER_S:
+            seen.popleft()
+        return (seen[-1][1] - seen[0][1]) / max(now_s - seen[0][0], _RATE_OVER_S)
+
+    def _highest_need(self, now_s: float, need: int, cooldown_s: float) -> int:
+        needs = self._needs
+        while needs and needs[-1][1] <= need:
+            needs.pop()
+        needs.append((now_s, need))
+        while len(needs) > 1 and needs[0][0] <= now_s - cooldown_s:
+            needs.popleft()
+        return needs[0][1]
+
+
+def _need(rate_per_s: float, knobs: Knobs, demand: Demand) -> float:
+    """In replicas, not yet rounded up."""
+    if not demand.capacity_per_s:
+        return 0
+    # The twin has already allowed for bursts, which is what the headroom is for.
+    aim = 1 if demand.twin_replicas else knobs.scale_load
+    # A backlog that clears before a new replica could start is no reason to start one.
+    drain_s = max(demand.start_up_s, _SHORTEST_DRAIN_S)
+    backlog_per_s = max(0, demand.backlog - knobs.max_batch) / drain_s
+    return max(rate_per_s / aim, rate_per_s + backlog_per_s) / demand.capacity_per_s

@@ -1,0 +1,179 @@
+"""Whose request goes next, when more are waiting than one batch holds."""
+
+from collections.abc import Callable, Iterable
+from operator import attrgetter
+from typing import NamedTuple, Protocol
+
+from workers.scheduling.queues import Ranking, TenantQueue
+
+# A tenant that met its cap, or was shed, counts as flooding for this long afterwards.
+_FLOOD_MEMORY_MS = 1000
+_BATCHES_IN_HAND = 4
+_PROBES = 8
+
+_served_ms = attrgetter("served_ms")
+
+
+class Pace(NamedTuple):
+    """The moment at which a batch is formed, and how fast the pool works."""
+
+    now_ms: float
+    batch_size: int
+    batch_ms: float
+    request_ms: float  # How often the whole pool finishes a request, when its batches are full.
+    waiting_weight: float  # Of all the tenants that have requests waiting.
+
+
+class Policy(Protocol):
+    def add(self, queue: TenantQueue) -> None:
+        """`queue` was empty, and now is not."""
+
+    def pick(self, pace: Pace) -> TenantQueue | None:
+        """The queue to take one request from."""
+
+    def least_served_ms(self) -> float:
+        """Where a tenant that starts to send joins in, so that it has no credit for idle time."""
+
+
+class Lowest:
+    """The queue with the lowest rank: `fifo`, `round-robin` and `weighted`."""
+
+    def __init__(self, rank: Callable[[TenantQueue], float], queues: Iterable[TenantQueue]) -> None:
+        self._ranking = Ranking(rank, queues)
+
+    def add(self, queue: TenantQueue) -> None:
+        self._ranking.add(queue)
+
+    def pick(self, pace: Pace) -> TenantQueue | None:
+        return self._ranking.first()
+
+    def least_served_ms(self) -> float:
+        first = self._ranking.first()
+        return first.served_ms if first else 0
+
+
+class Deadline:
+    """The earliest deadline, for as long as deadlines can be met.
+
+    On its own that order rewards a flood, whose deadlines are soon the earliest of all. So a
+    tenant that could not be on time even with the whole pool is set aside until its queue is
+    empty, and goes ahead of the others only within its weight's share of the device time.
+    """
+
+    def __init__(self, queues: Iterable[TenantQueue]) -> None:
+        self._by_deadline = Ranking(TenantQueue.deadline_ms)
+        self._by_service = Ranking(_served_ms)
+        self._floods = Ranking(_served_ms)
+        self._flooding: set[TenantQueue] = set()
+        self._last_served_ms = 0.0
+        for queue in queues:
+            self.add(queue)
+
+    def add(self, queue: TenantQueue) -> None:
+        self._flooding.discard(queue)
+        self._by_deadline.add(queue)
+        self._by_service.add(queue)
+
+    def pick(self, pace: Pace) -> TenantQueue | None:
+        picked = self._choose(pace)
+        if picked:
+            self._last_served_ms = picked.served_ms
+        return picked
+
+    def least_served_ms(self) -> float:
+        firsts = (self._least_served(), self._first_flood())
+        return min((queue.served_ms for queue in firsts if queue), default=0)
+
+    def _choose(self, pace: Pace) -> TenantQueue | None:
+        calm = self._earliest(pace)
+        flood = self._first_flood()
+        least = self._least_served()
+        if calm is None or least is None:
+            return flood
+        if least is not calm and _is_pushed(least, calm, pace):
+            calm = least
+        if flood is None:
+            return calm
+        if calm.deadline_ms() <= flood.deadline_ms():
+            flood.served_ms = max(flood.served_ms, calm.served_ms)  # Yielding earns no credit.
+            return calm
+        for queue in (calm, least):
+            if queue.served_ms <= flood.served_ms and _goes_before_a_flood(queue, pace):
+                return queue
+        return flood
+
+    def _earliest(self, pace: Pace) -> TenantQueue | None:
+        while (queue := self._by_deadline.first()) and _floods(queue, pace):
+            self._by_deadline.drop_first()
+            self._flooding.add(queue)
+            queue.served_ms = max(queue.served_ms, self._last_served_ms)
+            self._floods.add(queue)
+        return queue
+
+    def _least_served(self) -> TenantQueue | None:
+        while (queue := self._by_service.first()) in self._flooding:
+            self._by_service.drop_first()
+        return queue
+
+    def _first_flood(self) -> TenantQueue | None:
+        while (queue := self._floods.first()) and queue not in self._flooding:
+            self._floods.drop_first()
+        return queue
+
+
+def policy_named(name: str, queues: Iterable[TenantQueue]) -> Policy:
+    if name == "deadline":
+        return Deadline(queues)
+    ranks: dict[str, Callable[[TenantQueue], float]] = {
+        "fifo": TenantQueue.oldest_ms,
+        "round-robin": attrgetter("turn"),
+        "weighted": _served_ms,
+    }
+    return Lowest(ranks[name], queues)
+
+
+def _floods(queue: TenantQueue, pace: Pace) -> bool:
+    """Whether it would be late even with the whole pool to itself."""
+    now_ms, batch_size, batch_ms, request_ms, _ = pace
+    if now_ms - queue.overflowed_ms < _FLOOD_MEMORY_MS:
+        return True
+    requests = queue.requests
+    beyond_a_batch = len(requests) - batch_size
+    if beyond_a_batch <= 0:
+        return False
+    too_old_ms = now_ms + batch_ms - queue.slo_ms
+    return (
+        requests[0].arrived_ms < too_old_ms
+        or requests[-1].arrived_ms < too_old_ms + beyond_a_batch * request_ms
+    )
+
+
+def _is_pushed(queue: TenantQueue, earliest: TenantQueue, pace: Pace) -> bool:
+    """Whether `earliest`, on time but far over its share, is about to make `queue` late."""
+    lead_ms = (earliest.served_ms - queue.served_ms) * earliest.weight
+    if lead_ms <= earliest.slo_ms * pace.batch_ms / (pace.request_ms * pace.batch_size or 1):
+        return False
+    share_ms = len(queue.requests) * pace.request_ms * pace.waiting_weight / queue.weight
+    return share_ms <= queue.slo_ms and _cannot_wait(queue, pace)
+
+
+def _goes_before_a_flood(queue: TenantQueue, pace: Pace) -> bool:
+    """A short queue costs a flood little. A long one with time to spare lets it catch up."""
+    is_short = len(queue.requests) <= pace.batch_size
+    return is_short or _cannot_wait(queue, pace) or _floods(queue, pace)
+
+
+def _cannot_wait(queue: TenantQueue, pace: Pace) -> bool:
+    """Whether more waiting makes a request late, given its weight's share of the pool afterwards."""
+    requests = queue.requests
+    too_old_ms = pace.now_ms + _BATCHES_IN_HAND * pace.batch_ms - queue.slo_ms
+    step_ms = pace.request_ms * pace.waiting_weight / queue.weight
+    last = len(requests) - 1
+    if requests[0].arrived_ms >= too_old_ms + last * step_ms:
+        return False
+    stride = last // _PROBES + 1
+    # Each probe stands for the requests up to the next one, none of which is older.
+    return any(
+        requests[place].arrived_ms < too_old_ms + min(place + stride - 1, last) * step_ms
+        for place in range(0, last + 1, stride)
+    )

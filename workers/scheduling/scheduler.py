@@ -1,0 +1,241 @@
+"""Hold a pool's waiting requests, and decide when a batch leaves and what is in it."""
+
+from collections.abc import Mapping
+from math import inf
+from typing import Generic, TypeVar, cast
+
+from workers.scheduling.knobs import Knobs
+from workers.scheduling.overload import Overload
+from workers.scheduling.policies import Pace, Policy, policy_named
+from workers.scheduling.profile import Profile
+from workers.scheduling.queues import Request, TenantQueue, Terms
+from workers.scheduling.timing import Timing, padded_size
+
+R = TypeVar("R", bound=Request)
+
+# The most of the batches' places that tenants above the priority watermark take out of turn.
+_WATERMARK_SHARE = 0.5
+
+
+class Scheduler(Generic[R]):
+    """Call `add` for each arrival, and `take` when a replica is free and `due_ms` has come.
+
+    With `exact`, batches are trusted to take just what the profile says, and no time is kept in
+    hand before a deadline.
+    """
+
+    def __init__(
+        self,
+        knobs: Knobs,
+        tenants: Mapping[str, Terms],
+        profile: Profile | None = None,
+        *,
+        replicas: int = 1,
+        exact: bool = False,
+    ) -> None:
+        self.replicas = replicas  # How many are ready. The caller keeps it up to date.
+        self.depth = 0
+        self.shed: list[R] = []  # What `take` dropped. The caller empties it.
+        self.timing = Timing(profile, exact=exact)
+        self._queues: dict[str, TenantQueue] = {}
+        self._waiting: dict[TenantQueue, None] = {}
+        self._crowded: dict[TenantQueue, None] = {}
+        self._policy: Policy | None = None  # Built only while more wait than a batch holds.
+        self._overload = Overload()
+        self._picks = 0
+        self._served_ms = 0.0
+        self._priority_places = 0.0
+        self.configure(knobs, tenants, profile)
+
+    def configure(
+        self, knobs: Knobs, tenants: Mapping[str, Terms], profile: Profile | None
+    ) -> None:
+        """Take effect at once, also for the requests that are waiting."""
+        self.knobs = knobs
+        if profile is not self.timing.profile:
+            self.timing.profile, self.timing.slowdown = profile, 1.0
+        self._has_sizes = profile is not None and len(profile.input_sizes) > 1
+        self._watermark = knobs.priority_watermark or inf
+        for tenant, terms in tenants.items():
+            queue = self._queues.setdefault(tenant, TenantQueue(len(self._queues)))
+            queue.slo_ms, queue.weight = terms.slo_ms, terms.weight
+        for tenant, queue in self._queues.items():
+            timeout_ms = knobs.tenant_timeouts_ms.get(tenant, knobs.batch_timeout_ms)
+            queue.timeout_ms = max(timeout_ms, knobs.timeout_floor_ms)
+        self._waiting_weight = sum(queue.weight for queue in self._waiting)
+        self._policy = None
+        self._review()
+
+    def add(self, request: R) -> bool:
+        """Queue a request, in order of arrival. False when its tenant's queue is full."""
+        queue = self._queues[request.tenant]
+        requests = queue.requests
+        ahead = len(requests)
+        if ahead >= self.knobs.queue_cap:
+            queue.overflowed_ms = request.arrived_ms
+            self._overload.turned_away += 1
+            return False
+        requests.append(request)
+        self.depth += 1
+        self._total_size += request.size
+        if request.size > self._largest_size:
+            self._largest_size = request.size
+        if not ahead:
+            self._wake(queue, request.arrived_ms)
+        elif ahead >= self._watermark:
+            self._crowded[queue] = None
+        return True
+
+    def due_ms(self) -> float:
+        """When the next batch may leave: -inf for at once, and inf when nothing waits."""
+        if self.depth >= self.knobs.max_batch:
+            return -inf
+        if not self.depth or self.knobs.policy != "deadline":
+            return self._timeout_at_ms
+        # One more than are waiting, or the next arrival would make the batch too slow.
+        size = self._total_size // self.depth if self.knobs.group_by_length else self._largest_size
+        batch_ms = self.timing.batch_ms(self.depth + 1, size)
+        return min(self._timeout_at_ms, self._deadline_ms - self.timing.with_spare_ms(batch_ms))
+
+    def take(self, now_ms: float) -> list[R]:
+        """The next batch. It is empty only when nothing waits."""
+        if not self.depth:
+            return []
+        batch = self._take_all() if self.depth <= self.knobs.max_batch else self._pick(now_ms)
+        if self._has_sizes:
+            self.timing.saw_padding(self.padded_size(batch), len(batch))
+        self._review()
+        return batch
+
+    def padded_size(self, batch: list[R]) -> int:
+        """The input size at which the profile gives this batch's time."""
+        return padded_size([request.size for request in batch], self.knobs)
+
+    def finished(self, batch: list[R], device_ms: float) -> None:
+        """Learn from a batch's measured time, and charge each tenant its true share."""
+        total_size = sum([request.size for request in batch])
+        if self._policy is not None:
+            error_ms = device_ms / total_size - self.timing.ms_per_size
+            for request in batch:
+                self._queues[request.tenant].owed_ms += error_ms * request.size
+        self.timing.saw_batch(len(batch), total_size, self.padded_size(batch), device_ms)
+
+    def cancel(self, request: R) -> bool:
+        """Withdraw a request. False when it is not waiting."""
+        queue = self._queues[request.tenant]
+        if request not in queue.requests:
+            return False
+        queue.requests.remove(request)
+        if not queue.requests:
+            self._rest(queue)
+        self.depth -= 1
+        self._review()
+        return True
+
+    def oldest_ms(self) -> float:
+        """The arrival of the request that has waited longest, or inf."""
+        return min(map(TenantQueue.oldest_ms, self._waiting), default=inf)
+
+    def depth_of(self, tenant: str) -> int:
+        return len(self._queues[tenant].requests) if tenant in self._queues else 0
+
+    def _wake(self, queue: TenantQueue, now_ms: float) -> None:
+        self._waiting[queue] = None
+        self._waiting_weight += queue.weight
+        if queue.served_ms < self._served_ms:
+            queue.served_ms, queue.owed_ms = self._served_ms, 0
+        if now_ms + queue.timeout_ms < self._timeout_at_ms:
+            self._timeout_at_ms = now_ms + queue.timeout_ms
+        if now_ms + queue.slo_ms < self._deadline_ms:
+            self._deadline_ms = now_ms + queue.slo_ms
+        if self._policy is not None:
+            self._policy.add(queue)
+
+    def _rest(self, queue: TenantQueue) -> None:
+        del self._waiting[queue]
+        self._waiting_weight -= queue.weight
+
+    def _review(self) -> None:
+        """Work out what `due_ms` needs. That is cheap, as it only matters below a full batch."""
+        self._timeout_at_ms = self._deadline_ms = inf
+        self._largest_size = self._total_size = 0
+        if self.depth < self.knobs.max_batch:
+            for queue in self._waiting:
+                self._timeout_at_ms = min(self._timeout_at_ms, queue.oldest_ms() + queue.timeout_ms)
+                self._deadline_ms = min(self._deadline_ms, queue.deadline_ms())
+                sizes = [request.size for request in queue.requests]
+                self._largest_size = max(self._largest_size, *sizes)
+                self._total_size += sum(sizes)
+
+    def _take_all(self) -> list[R]:
+        batch: list[Request] = []
+        for queue in self._waiting:
+            if queue.served_ms > self._served_ms:
+                self._served_ms = queue.served_ms
+            self._charge(queue, sum([request.size for request in queue.requests]))
+            batch += queue.requests
+            queue.requests.clear()
+        self._waiting.clear()
+        self._waiting_weight = 0.0
+        self._overload.saw_empty()
+        self._policy = None
+        self.depth = 0
+        return cast("list[R]", batch)
+
+    def _pick(self, now_ms: float) -> list[R]:
+        if self._policy is None:
+            self._policy = policy_named(self.knobs.policy, self._waiting)
+        pick, places, depth = self._policy.pick, self.knobs.max_batch, self.depth
+        batch_ms = self.timing.batch_ms(places, round(self.timing.padded_size) or 1)
+        request_ms = batch_ms / places / (self.replicas or 1)
+        pace = Pace(now_ms, places, batch_ms, request_ms, self._waiting_weight)
+        needed_ms = self.timing.with_spare_ms(batch_ms)
+        may_shed, sheds, met_late = self.knobs.shed_late, self._overload.sheds(now_ms), False
+        batch = self._take_crowded() if self._crowded else []
+        while len(batch) < places and (queue := pick(pace)):
+            request = self._pop(queue)
+            # Where no request could be on time, dropping one helps nobody.
+            if may_shed and batch_ms < queue.slo_ms:
+                patience_ms = max(queue.slo_ms - needed_ms, (queue.slo_ms - batch_ms) / 2)
+                if now_ms - request.arrived_ms > patience_ms:
+                    met_late = True
+                    if sheds and self.depth >= places - len(batch):
+                        queue.overflowed_ms = now_ms
+                        self.shed.append(request)
+                        continue
+            self._charge(queue, request.size)
+            batch.append(request)
+        if met_late:
+            self._overload.saw_late(now_ms, depth, places, batch_ms)
+        self._served_ms = max(self._served_ms, self._policy.least_served_ms())
+        return batch
+
+    def _take_crowded(self) -> list[R]:
+        """From the tenants above the watermark, in turn."""
+        batch = []
+        self._priority_places = self._priority_places % 1 + self.knobs.max_batch * _WATERMARK_SHARE
+        while self._crowded and self._priority_places >= 1:
+            queue = next(iter(self._crowded))
+            del self._crowded[queue]
+            if len(queue.requests) > self._watermark:
+                batch.append(self._pop(queue))
+                self._charge(queue, batch[-1].size)
+                self._priority_places -= 1
+                self._crowded[queue] = None
+        return batch
+
+    def _pop(self, queue: TenantQueue) -> R:
+        request = queue.requests.popleft()
+        self.depth -= 1
+        if not queue.requests:
+            self._rest(queue)
+        return request  # type: ignore[return-value]
+
+    def _charge(self, queue: TenantQueue, size: int) -> None:
+        """In advance, so that batches that run side by side are shared out fairly too."""
+        queue.turn = self._picks = self._picks + 1
+        owed_ms = queue.owed_ms + size * self.timing.ms_per_size
+        if owed_ms > 0:
+            queue.served_ms += owed_ms / queue.weight
+            owed_ms = 0
+        queue.owed_ms = owed_ms
