@@ -1,0 +1,1 @@
+"""Attach a deployment: test the connection, make its pool, and watch its knobs."""

@@ -1,0 +1,1 @@
+"""Read an attached deployment's metrics from Prometheus, into windows and holds."""
