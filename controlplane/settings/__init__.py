@@ -1,6 +1,7 @@
 """Django settings, one file per subject. Users set them through BATCHWRIGHT_* variables."""
 
 from controlplane.settings.api import *  # noqa: F403
+from controlplane.settings.attach import *  # noqa: F403
 from controlplane.settings.base import *  # noqa: F403
 from controlplane.settings.billing import *  # noqa: F403
 from controlplane.settings.gateway import *  # noqa: F403
