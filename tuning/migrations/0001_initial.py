@@ -13,6 +13,27 @@ class Migration(migrations.Migration):
 
     operations = [
         migrations.CreateModel(
+            name='Attachment',
+            fields=[
+                ('pool', models.OneToOneField(on_delete=django.db.models.deletion.CASCADE, primary_key=True, related_name='attachment', serialize=False, to='workers.pool')),
+                ('source', models.JSONField()),
+                ('connection', models.JSONField(default=dict)),
+                ('abilities', models.JSONField(default=list)),
+                ('tested_at', models.DateTimeField(default=django.utils.timezone.now)),
+                ('saved', models.JSONField(default=dict)),
+                ('drift', models.JSONField(default=dict)),
+                ('target_read_at', models.DateTimeField(null=True)),
+                ('target_error', models.TextField(blank=True)),
+                ('next_watch_at', models.DateTimeField(default=django.utils.timezone.now)),
+                ('read_from', models.DateTimeField()),
+                ('read_until', models.DateTimeField()),
+                ('source_read_at', models.DateTimeField(null=True)),
+                ('source_error', models.TextField(blank=True)),
+                ('source_warnings', models.JSONField(default=list)),
+                ('next_read_at', models.DateTimeField(default=django.utils.timezone.now)),
+            ],
+        ),
+        migrations.CreateModel(
             name='Tuner',
             fields=[
                 ('pool', models.OneToOneField(on_delete=django.db.models.deletion.CASCADE, primary_key=True, related_name='tuner', serialize=False, to='workers.pool')),
