@@ -1,1 +1,20 @@
 """Months, retention and alerts."""
+
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+from controlplane.settings.variables import count, setting
+
+
+def _zone(name: str) -> ZoneInfo:
+    try:
+        return ZoneInfo(name)
+    except (ZoneInfoNotFoundError, ValueError, OSError):
+        raise ValueError(f'"{name}" is not a time zone. Use a name such as Europe/Paris.') from None
+
+
+# Days, months and caps follow this zone. Django's own TIME_ZONE stays UTC.
+BILLING_ZONE = setting("TIME_ZONE", ZoneInfo("UTC"), _zone)
+
+KEEP_WINDOWS_H = setting("KEEP_WINDOWS_H", 48, count)
+KEEP_QUARTERS_D = setting("KEEP_QUARTERS_D", 35, count)
+KEEP_MONTHS = setting("KEEP_MONTHS", 13, count)

@@ -1,19 +1,48 @@
+from workers.models.billing import BillingSettings, EngineerHours, Penalty
 from workers.models.pool import Pool
-from workers.models.price import Price
+from workers.models.price import FailurePrice, Price
 from workers.models.replica import Hold, Host, Replica, StoredProfile
+from workers.models.rollup import (
+    LoadRollup,
+    RolledHold,
+    Rollup,
+    RollupState,
+    SloRollup,
+    SpendRollup,
+    TrafficRollup,
+)
+from workers.models.slo import MAIN_SLO, Slo, TenantClass
+from workers.models.sole_tenant import SoleTenant
+from workers.models.standing import Standing
 from workers.models.status import ArrivalChunk, PoolStatus
 from workers.models.window import WINDOW_S, PoolWindow, TenantWindow
 
 __all__ = [
+    "MAIN_SLO",
     "WINDOW_S",
     "ArrivalChunk",
+    "BillingSettings",
+    "EngineerHours",
+    "FailurePrice",
     "Hold",
     "Host",
+    "LoadRollup",
+    "Penalty",
     "Pool",
     "PoolStatus",
     "PoolWindow",
     "Price",
     "Replica",
+    "RolledHold",
+    "Rollup",
+    "RollupState",
+    "Slo",
+    "SloRollup",
+    "SoleTenant",
+    "SpendRollup",
+    "Standing",
     "StoredProfile",
+    "TenantClass",
     "TenantWindow",
+    "TrafficRollup",
 ]

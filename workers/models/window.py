@@ -1,13 +1,21 @@
-from django.db import models
+from collections.abc import Iterable
+from typing import ClassVar, Self
+
+from django.db import models, transaction
 
 from tenants.models import Tenant
 from workers.models.pool import Pool
+from workers.models.rollup import RollupState
 
 WINDOW_S = 10
 
+_UNROLLED = models.Q(rolled_at=None)
+
 
 class Window(models.Model):
-    """A stretch of time, aligned to its span. Writing one twice changes nothing."""
+    """A stretch of time, aligned to its span, which divides a minute. Write it with `upsert`."""
+
+    KEY: ClassVar[list[str]]
 
     pool = models.ForeignKey(Pool, models.PROTECT, related_name="+")
     start = models.DateTimeField()
@@ -16,13 +24,40 @@ class Window(models.Model):
     source = models.CharField(max_length=32)
     estimated = models.BooleanField(default=False)
     partial = models.BooleanField(default=False)
+    # None until the roll-ups hold what it now says.
+    rolled_at = models.DateTimeField(null=True)
 
     class Meta:
         abstract = True
 
+    @classmethod
+    @transaction.atomic
+    def upsert(cls, windows: Iterable[Self]) -> None:
+        """Write windows over their earlier versions. Writing one twice changes nothing."""
+        rows = cls._default_manager
+        minutes_from_s = RollupState.current().minutes_from_s
+        fresh, old = [], []
+        for window in windows:
+            window.pk = window.rolled_at = None
+            is_fresh = window.start.timestamp() >= minutes_from_s
+            if "tenant" in cls.KEY and window.serializable_value("tenant") is None:
+                # No unique constraint sees two NULLs as equal.
+                same = rows.filter(**{name: window.serializable_value(name) for name in cls.KEY})
+                if is_fresh:
+                    same.delete()
+                elif same.exists():
+                    continue
+            (fresh if is_fresh else old).append(window)
+        values = [f.name for f in cls._meta.fields if f.name not in ("id", *cls.KEY)]
+        rows.bulk_create(fresh, update_conflicts=True, unique_fields=cls.KEY, update_fields=values)
+        # Their minutes have expired, so what they added to the roll-ups cannot be taken back.
+        rows.bulk_create(old, ignore_conflicts=True)
+
 
 class TenantWindow(Window):
     """One tenant in one pool. A request is counted once, in the window in which it ended."""
+
+    KEY = ["pool", "start", "span_s", "tenant", "source"]
 
     # None is traffic of an attached pool that no metric attributes to a tenant.
     tenant = models.ForeignKey(Tenant, models.PROTECT, null=True, related_name="+")
@@ -42,6 +77,12 @@ class TenantWindow(Window):
     # Sketches of answered requests' latency, and of the gaps between arrivals.
     latency_ms = models.JSONField(default=dict)
     gaps_ms = models.JSONField(default=dict)
+    # For the tenant's further latency SLOs: {"50.0": how many answers took longer than 50 ms}.
+    slower_than_ms = models.JSONField(default=dict)
+    # Seconds from `start` to its first batch's start and its last answer. They place its work
+    # when a range ends inside the window. None is the whole span.
+    active_from_s = models.FloatField(null=True)
+    active_to_s = models.FloatField(null=True)
 
     class Meta:
         constraints = [
@@ -49,11 +90,17 @@ class TenantWindow(Window):
                 fields=["pool", "start", "span_s", "tenant", "source"], name="one_tenant_window"
             )
         ]
-        indexes = [models.Index(fields=["tenant", "start"])]
+        indexes = [
+            models.Index(fields=["tenant", "start"]),
+            models.Index(fields=["start"]),
+            models.Index(fields=["start"], condition=_UNROLLED, name="unrolled_tenant_windows"),
+        ]
 
 
 class PoolWindow(Window):
     """The pool itself. Written with or without traffic, so a missing one is a gap."""
+
+    KEY = ["pool", "start", "span_s", "source"]
 
     batches = models.PositiveBigIntegerField(default=0)
     batched_requests = models.PositiveBigIntegerField(default=0)
@@ -81,4 +128,8 @@ class PoolWindow(Window):
             models.UniqueConstraint(
                 fields=["pool", "start", "span_s", "source"], name="one_pool_window"
             )
+        ]
+        indexes = [
+            models.Index(fields=["start"]),
+            models.Index(fields=["start"], condition=_UNROLLED, name="unrolled_pool_windows"),
         ]

@@ -1,0 +1,90 @@
+from datetime import UTC, datetime
+from typing import Any
+
+from django.db import models
+from django.db.models.signals import post_save
+from django.dispatch import receiver
+from django.utils import timezone
+
+from tenants.models import Tenant
+from workers.models.pool import Pool
+
+# The name of the SLO in a tenant's own fields, which the scheduler and the tuner serve.
+MAIN_SLO = "main"
+
+
+class Slo(models.Model):
+    """One version of one of a tenant's SLOs. An edit ends it and starts the next."""
+
+    class Kind(models.TextChoices):
+        LATENCY = "latency"
+        AVAILABILITY = "availability"
+
+    tenant = models.ForeignKey(Tenant, models.PROTECT, related_name="slos")
+    name = models.SlugField(max_length=63, db_index=False)
+    kind = models.CharField(max_length=15, choices=Kind, default=Kind.LATENCY)
+    # None is all of the tenant's pools.
+    pool = models.ForeignKey(Pool, models.PROTECT, null=True, related_name="+")
+    latency_ms = models.FloatField(null=True)
+    # The share of requests that must be answered, and for a latency SLO be answered in time.
+    percent = models.FloatField()
+    # Owed for a month in which the SLO is missed: once, and for each miss past the budget.
+    penalty_usd = models.DecimalField(max_digits=18, decimal_places=6, default=0)
+    penalty_usd_per_miss = models.DecimalField(max_digits=18, decimal_places=6, default=0)
+    starts_at = models.DateTimeField()
+    ends_at = models.DateTimeField(null=True)
+
+    class Meta:
+        ordering = ["id"]
+        constraints = [
+            models.UniqueConstraint(
+                fields=["tenant", "name"], condition=models.Q(ends_at=None), name="one_live_slo"
+            )
+        ]
+
+    @property
+    def summary(self) -> str:
+        within = f" within {self.latency_ms:g} ms" if self.kind == self.Kind.LATENCY else ""
+        return f"{self.percent:g}% answered{within}"
+
+    @classmethod
+    def first_main(cls, tenant: Tenant) -> "Slo":
+        """It also judges history that is read in from before the tenant was created."""
+        return cls(
+            tenant=tenant,
+            name=MAIN_SLO,
+            latency_ms=tenant.slo_latency_ms,
+            percent=tenant.slo_percentile,
+            starts_at=datetime.fromtimestamp(0, UTC),
+        )
+
+    def revised(self, **changes: Any) -> "Slo":
+        """The next version, or this one if nothing differs."""
+        if all(getattr(self, name) == value for name, value in changes.items()):
+            return self
+        self.ends_at = now = timezone.now()
+        self.save(update_fields=["ends_at"])
+        kept = {field.attname: getattr(self, field.attname) for field in self._meta.fields}
+        return Slo.objects.create(
+            **kept | changes | {"id": None, "starts_at": now, "ends_at": None}
+        )
+
+
+class TenantClass(models.Model):
+    """A template of SLOs. Applying it copies them, so a later edit changes no tenant."""
+
+    slug = models.SlugField(max_length=63, unique=True)
+    slos = models.JSONField(default=list)
+
+    class Meta:
+        ordering = ["slug"]
+
+
+# A signal, so that no way of editing a tenant can rewrite what its past requests were held to.
+@receiver(post_save, sender=Tenant)
+def _follow_main_slo(instance: Tenant, **_: Any) -> None:
+    live = Slo.objects.filter(tenant=instance, name=MAIN_SLO, ends_at=None).first()
+    if live:
+        live.revised(latency_ms=instance.slo_latency_ms, percent=instance.slo_percentile)
+    else:
+        Slo.first_main(instance).save()
