@@ -1,5 +1,6 @@
 import django.db.models.deletion
 import django.utils.timezone
+import workers.models.billing
 from django.db import migrations, models
 
 
@@ -12,6 +13,17 @@ class Migration(migrations.Migration):
     ]
 
     operations = [
+        migrations.CreateModel(
+            name='BillingSettings',
+            fields=[
+                ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
+                ('idle', models.CharField(choices=[('apart', 'Apart'), ('by_compute', 'By Compute'), ('by_requests', 'By Requests')], default='apart', max_length=15)),
+                ('monthly_cap_usd', models.DecimalField(decimal_places=6, max_digits=18, null=True)),
+                ('on_cap', models.CharField(choices=[('alert', 'Alert'), ('throttle', 'Throttle'), ('reject', 'Reject')], default='alert', max_length=10)),
+                ('warn_at_percent', models.JSONField(default=workers.models.billing._default_warn_at)),
+                ('throttle_per_s', models.FloatField(default=1)),
+            ],
+        ),
         migrations.CreateModel(
             name='FailurePrice',
             fields=[
@@ -76,6 +88,36 @@ class Migration(migrations.Migration):
             ],
         ),
         migrations.CreateModel(
+            name='Standing',
+            fields=[
+                ('tenant', models.OneToOneField(on_delete=django.db.models.deletion.CASCADE, primary_key=True, related_name='standing', serialize=False, to='tenants.tenant')),
+                ('computed_at', models.DateTimeField(null=True)),
+                ('slo_name', models.CharField(blank=True, max_length=63)),
+                ('slo_percent', models.FloatField(null=True)),
+                ('attainment_percent', models.FloatField(null=True)),
+                ('budget_left', models.FloatField(null=True)),
+                ('burn_rate', models.FloatField(null=True)),
+                ('requests', models.BigIntegerField(default=0)),
+                ('spend_usd', models.DecimalField(decimal_places=9, default=0, max_digits=18)),
+                ('usd_per_1000', models.DecimalField(decimal_places=9, max_digits=18, null=True)),
+                ('forecast_usd', models.DecimalField(decimal_places=9, max_digits=18, null=True)),
+                ('cap_used', models.FloatField(null=True)),
+                ('cap_reached_at', models.DateTimeField(null=True)),
+                ('estimated', models.BooleanField(default=False)),
+            ],
+        ),
+        migrations.CreateModel(
+            name='TenantClass',
+            fields=[
+                ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
+                ('slug', models.SlugField(max_length=63, unique=True)),
+                ('slos', models.JSONField(default=list)),
+            ],
+            options={
+                'ordering': ['slug'],
+            },
+        ),
+        migrations.CreateModel(
             name='RolledHold',
             fields=[
                 ('hold', models.OneToOneField(on_delete=django.db.models.deletion.CASCADE, primary_key=True, related_name='rolled', serialize=False, to='workers.hold')),
@@ -99,10 +141,36 @@ class Migration(migrations.Migration):
                 ('queue_depth', models.PositiveIntegerField()),
             ],
         ),
+        migrations.CreateModel(
+            name='Penalty',
+            fields=[
+                ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
+                ('day', models.DateField(db_index=True)),
+                ('nusd', models.BigIntegerField()),
+                ('tenant', models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, related_name='+', to='tenants.tenant')),
+                ('pool', models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, related_name='+', to='workers.pool')),
+            ],
+        ),
         migrations.AddField(
             model_name='hold',
             name='pool',
             field=models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, related_name='holds', to='workers.pool'),
+        ),
+        migrations.CreateModel(
+            name='EngineerHours',
+            fields=[
+                ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
+                ('day', models.DateField(db_index=True)),
+                ('hours', models.DecimalField(decimal_places=2, max_digits=8)),
+                ('usd_per_hour', models.DecimalField(decimal_places=6, max_digits=12)),
+                ('note', models.CharField(blank=True, max_length=500)),
+                ('logged_by', models.CharField(max_length=200)),
+                ('tenant', models.ForeignKey(null=True, on_delete=django.db.models.deletion.PROTECT, related_name='+', to='tenants.tenant')),
+                ('pool', models.ForeignKey(null=True, on_delete=django.db.models.deletion.PROTECT, related_name='+', to='workers.pool')),
+            ],
+            options={
+                'ordering': ['-day', '-id'],
+            },
         ),
         migrations.CreateModel(
             name='Price',
@@ -140,6 +208,25 @@ class Migration(migrations.Migration):
             field=models.OneToOneField(null=True, on_delete=django.db.models.deletion.SET_NULL, related_name='hold', to='workers.replica'),
         ),
         migrations.CreateModel(
+            name='Slo',
+            fields=[
+                ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
+                ('name', models.SlugField(db_index=False, max_length=63)),
+                ('kind', models.CharField(choices=[('latency', 'Latency'), ('availability', 'Availability')], default='latency', max_length=15)),
+                ('latency_ms', models.FloatField(null=True)),
+                ('percent', models.FloatField()),
+                ('penalty_usd', models.DecimalField(decimal_places=6, default=0, max_digits=18)),
+                ('penalty_usd_per_miss', models.DecimalField(decimal_places=6, default=0, max_digits=18)),
+                ('starts_at', models.DateTimeField()),
+                ('ends_at', models.DateTimeField(null=True)),
+                ('pool', models.ForeignKey(null=True, on_delete=django.db.models.deletion.PROTECT, related_name='+', to='workers.pool')),
+                ('tenant', models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, related_name='slos', to='tenants.tenant')),
+            ],
+            options={
+                'ordering': ['id'],
+            },
+        ),
+        migrations.CreateModel(
             name='SloRollup',
             fields=[
                 ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
@@ -155,6 +242,18 @@ class Migration(migrations.Migration):
             ],
             options={
                 'abstract': False,
+            },
+        ),
+        migrations.CreateModel(
+            name='SoleTenant',
+            fields=[
+                ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
+                ('starts_at', models.DateTimeField()),
+                ('pool', models.ForeignKey(on_delete=django.db.models.deletion.CASCADE, related_name='+', to='workers.pool')),
+                ('tenant', models.ForeignKey(null=True, on_delete=django.db.models.deletion.PROTECT, related_name='+', to='tenants.tenant')),
+            ],
+            options={
+                'ordering': ['starts_at', 'id'],
             },
         ),
         migrations.CreateModel(
@@ -337,6 +436,10 @@ class Migration(migrations.Migration):
         migrations.AddIndex(
             model_name='replica',
             index=models.Index(fields=['pool', 'ended_at'], name='workers_rep_pool_id_f0c94f_idx'),
+        ),
+        migrations.AddConstraint(
+            model_name='slo',
+            constraint=models.UniqueConstraint(condition=models.Q(('ends_at', None)), fields=('tenant', 'name'), name='one_live_slo'),
         ),
         migrations.AddIndex(
             model_name='slorollup',
