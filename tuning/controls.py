@@ -7,15 +7,34 @@ from django.db import transaction
 from django.utils import timezone
 
 from tenants import audit
+from tenants import fields as check
 from tenants.access import Actor, Role
-from tenants.errors import Invalid, unknown
+from tuning.engine.thresholds import checked_thresholds
 from tuning.hours import parse_hours
 from tuning.models import Mode, Tuner, TuningSettings
 from workers.models import Pool
 
 _YEAR_S = 366 * 86_400
-_RANGES = {"cooldown_s": (0, _YEAR_S), "observe_s": (0, _YEAR_S), "min_requests": (0, 10**9)}
-TUNING_FIELDS = ("mode", *_RANGES, "auto_hours")
+
+
+def _hours(value: Any) -> str:
+    if value and not (isinstance(value, str) and parse_hours(value)):
+        raise ValueError('a span such as "09:00-17:00", or empty')
+    return value or ""
+
+
+_TUNING: dict[str, check.Check] = {
+    "mode": check.one_of("mode", Mode.values),
+    "cooldown_s": check.number(0, _YEAR_S, whole=True),
+    "observe_s": check.number(0, _YEAR_S, whole=True),
+    "min_requests": check.number(0, 10**9, whole=True),
+    "auto_hours": _hours,
+}
+TUNING_FIELDS = tuple(_TUNING)
+_SETTINGS: dict[str, check.Check] = {
+    "proposer_may_approve": check.switch,
+    "thresholds": check.mapping,
+}
 
 
 def tuning_fields(pool: Pool) -> dict[str, Any]:
@@ -28,10 +47,8 @@ def tuning_fields(pool: Pool) -> dict[str, Any]:
 def configure(pool: Pool, fields: Mapping[str, Any], *, by: Actor) -> None:
     """Set some of the pool's `tuning` block. The rest stays."""
     by.require(Role.ADMIN)
-    if not isinstance(fields, Mapping):
-        raise Invalid("tuning must be a mapping, such as {mode: approve}.", "tuning")
+    checked = check.checked(fields, _TUNING)
     pool.tuner = Tuner.of(pool)
-    checked = {name: _checked(name, value) for name, value in fields.items()}
     _save(pool.tuner, checked, by, "tuning.updated", f"pool:{pool}")
 
 
@@ -49,14 +66,10 @@ def update_settings(fields: Mapping[str, Any], *, by: Actor) -> None:
     """`proposer_may_approve`, and `thresholds`: any of the findings' thresholds, by name."""
     by.require(Role.ADMIN)
     row = _stored_settings()
-    checked = dict(fields)
-    for name, value in fields.items():
-        if name == "thresholds":
-            checked[name] = row.thresholds | _checked_thresholds(value)
-        elif name != "proposer_may_approve":
-            raise Invalid(unknown("field", name, ["proposer_may_approve", "thresholds"]), name)
-        elif not isinstance(value, bool):
-            raise Invalid(f"{name} must be true or false.", name)
+    checked = check.checked(fields, _SETTINGS)
+    checked["thresholds"] = row.thresholds | checked.get("thresholds", {})
+    with check.within("thresholds"):
+        checked_thresholds(checked["thresholds"])
     _save(row, checked, by, "tuning.updated", "tuning:all")
 
 
@@ -80,38 +93,3 @@ def _save(
             setattr(row, name, value)
         row.save(update_fields=changed)
         audit.record(by, action, subject, **changed)
-
-
-def _checked(name: str, value: Any) -> Any:
-    field = f"tuning.{name}"
-    if name == "mode":
-        value = Mode.OFF.value if value is False else value  # YAML reads a bare `off` as False.
-        if value not in Mode.values:
-            raise Invalid(unknown("mode", value, Mode.values), field)
-        return str(value)
-    if name == "auto_hours":
-        if value and not (isinstance(value, str) and parse_hours(value)):
-            raise Invalid('auto_hours must be a span such as "09:00-17:00", or empty.', field)
-        return value or ""
-    if name not in _RANGES:
-        raise Invalid(unknown("tuning field", name, TUNING_FIELDS), field)
-    low, high = _RANGES[name]
-    if type(value) not in (int, float) or not low <= value <= high or value != int(value):
-        raise Invalid(f"{name} must be a whole number from {low} to {high:,}.", field)
-    return int(value)
-
-
-def _checked_thresholds(values: Any) -> dict[str, float]:
-    from dataclasses import fields
-
-    from tuning.engine.findings import Thresholds
-
-    if not isinstance(values, Mapping):
-        raise Invalid("thresholds must be a mapping of names to numbers.", "thresholds")
-    names = [threshold.name for threshold in fields(Thresholds)]
-    for name, value in values.items():
-        if name not in names:
-            raise Invalid(unknown("threshold", name, names), f"thresholds.{name}")
-        if type(value) not in (int, float) or not 0 <= value <= 10**9:
-            raise Invalid(f"{name} must be a number from 0 up.", f"thresholds.{name}")
-    return dict(values)

@@ -1,0 +1,1 @@
+"""Send arrivals to a running pool, for `demo` and `loadtest`."""

@@ -1,0 +1,97 @@
+"""Send requests open-loop: each at its own time, whatever became of the ones before it."""
+
+import asyncio
+import resource
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+import aiohttp
+import orjson
+import uvloop
+
+NO_ANSWER = 0
+_ANSWER_WITHIN_S = 120
+_MOST_IN_FLIGHT = 10_000
+
+
+@dataclass(frozen=True, slots=True)
+class Reply:
+    tenant: str
+    status: int  # The HTTP status, or NO_ANSWER.
+    # From the scheduled time, so that a sender that falls behind cannot hide a slow server.
+    latency_ms: float
+    sent_late_ms: float
+
+
+@dataclass(frozen=True)
+class Sender:
+    gateway_url: str
+    pool: str
+    keys: Mapping[str, str]
+    input_of: Callable[[int], Any]  # From a request's size.
+    on_reply: Callable[[Reply], None] = lambda reply: None
+
+    def send(
+        self, arrivals: Iterable[tuple[float, str, int]], stop: threading.Event | None = None
+    ) -> None:
+        """Send each (milliseconds from now, tenant, size). Returns when all have been answered."""
+        uvloop.run(self._send_all(arrivals, stop or threading.Event()))
+
+    async def _send_all(
+        self, arrivals: Iterable[tuple[float, str, int]], stop: threading.Event
+    ) -> None:
+        async with aiohttp.ClientSession(
+            # Under the gateway's own keep-alive, so that no request meets a closing connection.
+            connector=aiohttp.TCPConnector(limit=_most_connections(), keepalive_timeout=3),
+            timeout=aiohttp.ClientTimeout(total=_ANSWER_WITHIN_S),
+        ) as session:
+            in_flight: set[asyncio.Task[None]] = set()
+            start_s = time.perf_counter()
+            for at_ms, tenant, size in arrivals:
+                due_s = start_s + at_ms / 1000
+                while (wait_s := due_s - time.perf_counter()) > 0 and not stop.is_set():
+                    await asyncio.sleep(min(max(wait_s, 0.001), 0.2))
+                if stop.is_set():
+                    break
+                if len(in_flight) >= _MOST_IN_FLIGHT:
+                    await asyncio.wait(in_flight, return_when=asyncio.FIRST_COMPLETED)
+                task = asyncio.create_task(self._send_one(session, due_s, tenant, size))
+                in_flight.add(task)
+                task.add_done_callback(in_flight.discard)
+            while in_flight and not stop.is_set():
+                await asyncio.wait(in_flight, timeout=0.2)
+            for task in in_flight:
+                task.cancel()
+            await asyncio.gather(*in_flight, return_exceptions=True)
+
+    async def _send_one(
+        self, session: aiohttp.ClientSession, due_s: float, tenant: str, size: int
+    ) -> None:
+        late_ms = (time.perf_counter() - due_s) * 1000
+        try:
+            async with session.post(
+                f"{self.gateway_url}/v1/{tenant}/{self.pool}/infer",
+                data=orjson.dumps({"input": self.input_of(size)}),
+                headers={
+                    "Authorization": f"Bearer {self.keys[tenant]}",
+                    "Content-Type": "application/json",
+                },
+                allow_redirects=False,
+            ) as response:
+                await response.read()
+                status = response.status
+        except (aiohttp.ClientError, TimeoutError):
+            status = NO_ANSWER
+        self.on_reply(Reply(tenant, status, (time.perf_counter() - due_s) * 1000, late_ms))
+
+
+def _most_connections() -> int:
+    """Each request in flight needs a socket, and the usual limit on open files is low."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, _MOST_IN_FLIGHT)), hard))
+    return min(_MOST_IN_FLIGHT, resource.getrlimit(resource.RLIMIT_NOFILE)[0] - 100)
