@@ -18,3 +18,5 @@ ALLOW_PICKLE = setting("ALLOW_PICKLE", False, switch)
 HOST_NAME = setting("HOST_NAME", socket.gethostname(), str)
 # Fixed, not a share of the cores: a profile must stay true as replicas come and go.
 REPLICA_THREADS = setting("REPLICA_THREADS", 1, count)
+# What replicas on the CPU may take together. By default, all that the host or container has.
+CPU_MEMORY_MIB: int | None = setting("CPU_MEMORY_MIB", None, count)

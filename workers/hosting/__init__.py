@@ -1,0 +1,1 @@
+"""Run this host's replicas from its Celery worker."""

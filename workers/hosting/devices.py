@@ -1,0 +1,55 @@
+"""The devices of this host."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    device_type: str
+    memory_mib: float
+    # The CUDA_VISIBLE_DEVICES that shows a replica this device and no other.
+    visible_as: str = ""
+
+    @property
+    def is_gpu(self) -> bool:
+        return bool(self.visible_as)
+
+
+def find_devices(threads: int, cpu_memory_mib: int | None) -> list[Device]:
+    """The GPUs that torch can use or, with none, the CPU."""
+    device_type = "cpu" if threads == 1 else f"cpu-{threads}-threads"
+    return _gpus() or [Device("cpu", device_type, cpu_memory_mib or _host_memory_mib())]
+
+
+def _gpus() -> list[Device]:
+    if not Path("/dev/nvidiactl").exists() and not shutil.which("nvidia-smi"):
+        return []  # No driver, so spare the seconds that torch takes to import.
+    script = Path(__file__).parent.parent / "runtime" / "cuda_devices.py"
+    listed = subprocess.run([sys.executable, "-P", script], stdout=subprocess.PIPE, check=True)
+    return gpus_of(json.loads(listed.stdout), os.environ.get("CUDA_VISIBLE_DEVICES"))
+
+
+def gpus_of(listed: list[tuple[str, float]], visible: str | None) -> list[Device]:
+    """torch numbers the GPUs that it is shown from 0, whatever they are called on the host."""
+    names = visible.split(",") if visible else [str(n) for n in range(len(listed))]
+    return [
+        Device(f"cuda:{name.strip()}"[:50], device_type, round(memory_mib), name.strip())
+        for name, (device_type, memory_mib) in zip(names, listed, strict=False)
+    ]
+
+
+def _host_memory_mib() -> float:
+    total = psutil.virtual_memory().total
+    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
+    return round(min(total, int(limit) if limit.isdecimal() else total) / 2**20)

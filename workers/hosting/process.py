@@ -1,0 +1,182 @@
+"""One replica's process, as its supervisor sees it."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import tempfile
+import time
+from contextlib import suppress
+from datetime import datetime
+from pathlib import Path
+from typing import Any
+
+from django.utils import timezone
+
+import workers
+from workers.hosting.devices import Device
+from workers.models import Replica
+from workers.runtime.launch import Launch
+from workers.runtime.reports import Pulse
+from workers.scheduling.knobs import Knobs
+from workers.scheduling.profile import Point, Profile
+
+State = Replica.State
+
+_THREAD_CAPS = (
+    "OMP_NUM_THREADS",
+    "MKL_NUM_THREADS",
+    "OPENBLAS_NUM_THREADS",
+    "NUMEXPR_NUM_THREADS",
+    "VECLIB_MAXIMUM_THREADS",
+    "RAYON_NUM_THREADS",
+)
+# Unless the host sets them. By default glibc hands each large tensor's pages back to the kernel,
+# and the next batch pays to fault them in again.
+REPLICA_DEFAULTS = {
+    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
+    "MALLOC_TRIM_THRESHOLD_": str(256 * 2**20),
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
+    "PYTHONUNBUFFERED": "1",
+}
+
+
+class ReplicaProcess:
+    """A fresh interpreter, so it inherits nothing of the worker: no torch, CUDA or connection."""
+
+    def __init__(self, pool_id: int, launch: Launch, device: Device, threads: int) -> None:
+        self.pool_id, self.device, self.launch = pool_id, device, launch
+        self.model_version = launch.hello.model_version
+        self.state, self.detail = State.LOADING, "Starting"
+        self.started_at = timezone.now()
+        self.ready_at: datetime | None = None
+        self.ended_at: datetime | None = None
+        self.is_loaded = self.is_linked = False
+        self.measured: Profile | None = None
+        self.samples: list[Point] = []
+        self._error = ""
+        self._started = time.monotonic()
+        self._stopped: float | None = None
+        self._unread = b""
+        self._spawn(_environment(device, threads))
+
+    @property
+    def is_serving(self) -> bool:
+        return self.state == State.READY and self.is_linked
+
+    @property
+    def is_stopping(self) -> bool:
+        return self._stopped is not None
+
+    def poll(self, knobs: Knobs) -> None:
+        """Take in its reports, notice its end, and kill it if it is stuck."""
+        if self.ended_at:
+            return
+        code = self._process.poll()
+        self._read_reports()
+        if code is not None:
+            self._end(code)
+        elif reason := self._why_stuck(knobs):
+            self.kill(reason)
+
+    def stop(self) -> None:
+        """A replica that is serving drains first. One that is loading ends at once."""
+        if not self.is_stopping and not self.ended_at:
+            self._stopped = time.monotonic()
+            self.state = State.DRAINING
+            self._process.terminate()
+
+    def kill(self, reason: str) -> None:
+        self._error = reason
+        self._process.kill()
+
+    def _spawn(self, environment: dict[str, str]) -> None:
+        reading, writing = os.pipe()
+        self._reports = os.fdopen(reading, "rb", buffering=0)
+        os.set_blocking(reading, False)
+        with os.fdopen(writing), tempfile.TemporaryFile() as shared:
+            self._pulse = Pulse(shared.fileno())
+            passed = (writing, shared.fileno())
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-m", "workers.runtime", *map(str, passed)],
+                stdin=subprocess.PIPE,
+                env=environment,
+                pass_fds=passed,
+                start_new_session=True,  # Ctrl-C must reach the worker alone, which then drains it.
+            )
+        self.pid = self._process.pid
+        assert self._process.stdin
+        with suppress(BrokenPipeError):  # It has died already, and `poll` will say so.
+            self._process.stdin.write(self.launch.to_line())
+            self._process.stdin.flush()
+
+    def _read_reports(self) -> None:
+        *lines, self._unread = (self._unread + (self._reports.read() or b"")).split(b"\n")
+        for line in lines:
+            self._take(json.loads(line))
+
+    def _take(self, facts: dict[str, Any]) -> None:
+        self.is_loaded = facts.get("is_loaded", self.is_loaded)
+        self.is_linked = facts.get("is_linked", self.is_linked)
+        self.detail = facts.get("detail", self.detail)
+        self._error = facts.get("error", self._error)
+        if "state" in facts and not self.is_stopping:
+            self.state = State(facts["state"])
+        if self.is_linked and not self.ready_at:
+            self.ready_at = timezone.now()
+        if "profile" in facts:
+            self.measured = Profile.from_json(facts["profile"])
+        if "sample" in facts:
+            batch_size, size, latency_ms, memory_mib = facts["sample"]
+            self.samples.append(Point(batch_size, latency_ms, size, memory_mib))
+
+    def _why_stuck(self, knobs: Knobs) -> str:
+        now = time.monotonic()
+        if not self.is_loaded and now - self._started > knobs.start_grace_s:
+            return (
+                f"It was not ready within start_grace_s ({knobs.start_grace_s:g} s). "
+                f"Its last step: {self.detail}."
+            )
+        if self._pulse.silent_s() > knobs.hang_timeout_s:
+            return f"It hung: no answer within hang_timeout_s ({knobs.hang_timeout_s:g} s)."
+        if self._stopped is not None and now - self._stopped > knobs.hang_timeout_s + 5:
+            return "It did not finish draining."
+        return ""
+
+    def _end(self, code: int) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.pid, signal.SIGKILL)  # Whatever the model started and left behind.
+        with suppress(BrokenPipeError):
+            assert self._process.stdin
+            self._process.stdin.close()
+        self._reports.close()
+        self._pulse.close()
+        self.ended_at, self.is_linked = timezone.now(), False
+        if self.is_stopping:
+            self.state, self.detail = State.STOPPED, self._error
+        else:
+            self.state, self.detail = State.FAILED, self._error or _how_it_ended(code)
+
+
+def _how_it_ended(code: int) -> str:
+    if code >= 0:
+        return f"It exited with status {code}."
+    hint = " The host may have run out of memory." if code == -signal.SIGKILL else ""
+    return f"It was ended by signal {-code} ({signal.strsignal(-code)}).{hint}"
+
+
+def _environment(device: Device, threads: int) -> dict[str, str]:
+    def is_secret(name: str) -> bool:
+        return name.startswith("BATCHWRIGHT_") and ("SECRET" in name or name.endswith("_URL"))
+
+    inherited = {name: value for name, value in os.environ.items() if not is_secret(name)}
+    import_path = [inherited.get("PYTHONPATH"), str(Path(workers.__file__).parent.parent)]
+    return {
+        **REPLICA_DEFAULTS,
+        **inherited,
+        **dict.fromkeys(_THREAD_CAPS, str(threads)),
+        "CUDA_VISIBLE_DEVICES": device.visible_as,
+        "PYTHONPATH": os.pathsep.join(filter(None, import_path)),
+    }

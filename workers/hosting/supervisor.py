@@ -1,0 +1,219 @@
+"""Keep this host's replicas as the database wants them."""
+
+import logging
+import secrets
+import threading
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from django.conf import settings
+from django.db import connection
+
+from workers.hosting import decisions
+from workers.hosting.decisions import Room
+from workers.hosting.desired import Desired, read_desired
+from workers.hosting.devices import Device, find_devices
+from workers.hosting.process import ReplicaProcess, State
+from workers.hosting.profiles import ProfileKeeper, profiling_for
+from workers.hosting.records import Records
+from workers.runtime.launch import Launch
+from workers.runtime.protocol import Hello
+from workers.scheduling.knobs import Knobs
+
+logger = logging.getLogger(__name__)
+
+TICK_S = 0.05
+READ_EVERY_S = 0.25
+SHUTDOWN_DRAIN_S = 8
+# Failures further apart than this are not a crash loop.
+CALM_S = 30
+LOG_EVERY_S = 30
+
+
+@dataclass
+class _Backoff:
+    failures: int = 0
+    until: float = 0
+
+
+class Supervisor:
+    """Each step of a tick fails alone, so replicas are still replaced while the database is down."""
+
+    def __init__(self) -> None:
+        self._devices: list[Device] = []
+        self._records: Records | None = None
+        self._profiles = ProfileKeeper()
+        self._desired: dict[int, Desired] = {}
+        self._processes: list[ReplicaProcess] = []
+        self._backoffs: dict[tuple[int, str], _Backoff] = {}
+        self._refusals: dict[int, str] = {}
+        self._read_at = self._log_at = 0.0
+
+    def run(self, stopping: threading.Event) -> None:
+        """Until `stopping` is set; then drains. Replicas die with the thread that calls this."""
+        while not stopping.wait(TICK_S):
+            self._attempt(self._read, self._poll, self._write, self._reconcile)
+        self._shut_down()
+        connection.close()
+
+    def _attempt(self, *steps: Callable[[], None]) -> None:
+        for step in steps:
+            try:
+                step()
+            except Exception:
+                connection.close()
+                if time.monotonic() >= self._log_at:
+                    self._log_at = time.monotonic() + LOG_EVERY_S
+                    logger.exception("The supervisor will try again.")
+
+    def _read(self) -> None:
+        if time.monotonic() < self._read_at:
+            return
+        self._read_at = time.monotonic() + READ_EVERY_S
+        if not self._devices:
+            self._devices = find_devices(settings.REPLICA_THREADS, settings.CPU_MEMORY_MIB)
+        self._records = self._records or Records(settings.HOST_NAME, self._devices)
+        desired = read_desired()
+        for pool in desired.values():
+            for stored in pool.profiles.values():
+                self._profiles.profile(stored)  # Now, so that placing a replica needs no query.
+        self._desired = desired
+
+    def _poll(self) -> None:
+        for process in self._alive():
+            desired = self._desired.get(process.pool_id)
+            process.poll(desired.knobs if desired else Knobs())
+            if process.state == State.FAILED:
+                self._back_off(process)
+
+    def _write(self) -> None:
+        if self._records:
+            # First, so that whoever sees a replica ready also finds its profile.
+            self._profiles.store(self._processes, self._desired)
+            self._records.write(self._processes)
+            self._processes = self._alive()
+            self._records.write_refusals(
+                {pool: why for pool, why in self._refusals.items() if pool in self._desired},
+                self._desired,
+            )
+
+    def _reconcile(self) -> None:
+        by_pool: dict[int, list[ReplicaProcess]] = {pool_id: [] for pool_id in self._desired}
+        for process in self._alive():
+            if process.pool_id not in by_pool:
+                process.stop()
+            elif not process.is_stopping:
+                by_pool[process.pool_id].append(process)
+        self._refusals = {}
+        for pool_id, processes in by_pool.items():
+            self._reconcile_pool(self._desired[pool_id], processes)
+
+    def _reconcile_pool(self, desired: Desired, processes: list[ReplicaProcess]) -> None:
+        current = [p for p in processes if p.model_version == desired.model_version]
+        outdated = [p for p in processes if p.model_version != desired.model_version]
+        measuring = [p for p in current if _is_measuring(p)]
+        wanted = desired.replicas
+        # One that measures again is an extra, and is stopped once it has: the others never pause.
+        serving = [p for p in current if p not in measuring]
+        for process in decisions.surplus(wanted, serving, outdated):
+            process.stop()
+        for process in outdated:
+            if not process.is_loaded:
+                process.stop()
+        backoff = self._backoffs.get((desired.pool.pk, desired.model_version), _Backoff())
+        # While the first profile is measured, others would disturb it by loading.
+        if (measuring and not serving) or time.monotonic() < backoff.until:
+            return
+        if len(current) < wanted:
+            self._start(desired, may_measure=not measuring)
+        elif not measuring and self._is_stale(desired):
+            self._start(desired, may_measure=True, only_to_measure=True)
+
+    def _is_stale(self, desired: Desired) -> bool:
+        return desired.has_examples and any(
+            stored.is_stale and version == desired.model_version
+            for (version, _), stored in desired.profiles.items()
+        )
+
+    def _start(self, desired: Desired, *, may_measure: bool, only_to_measure: bool = False) -> None:
+        rooms = [self._room(desired, device) for device in self._devices]
+        # Nothing joins a GPU on which a profile is being measured.
+        busy = {p.device for p in self._alive() if p.device.is_gpu and _is_measuring(p)}
+        room = decisions.place([room for room in rooms if room.device not in busy])
+        if room is None:
+            if not only_to_measure and not busy:
+                self._refusals[desired.pool.pk] = decisions.why_no_room(rooms)
+            return
+        profile = profiling_for(desired, room.device, is_shared=bool(room.taken_mib))
+        if profile == "measure" and not may_measure:
+            profile = "keep"
+        if profile == "measure" or not only_to_measure:
+            launch = _launch(desired, room.device, profile)
+            self._processes.append(
+                ReplicaProcess(desired.pool.pk, launch, room.device, settings.REPLICA_THREADS)
+            )
+
+    def _room(self, desired: Desired, device: Device) -> Room:
+        taken = [
+            self._needed_mib(self._desired.get(p.pool_id), p.model_version, device)
+            for p in self._alive()
+            if p.device == device
+        ]
+        return Room(device, self._needed_mib(desired, desired.model_version, device), taken)
+
+    def _needed_mib(self, desired: Desired | None, model_version: str, device: Device) -> float:
+        if desired is None:
+            return 0
+        profile = self._profiles.profile(desired.profiles.get((model_version, device.device_type)))
+        return decisions.memory_needed_mib(profile, desired.knobs.max_batch, device)
+
+    def _back_off(self, process: ReplicaProcess) -> None:
+        backoff = self._backoffs.setdefault((process.pool_id, process.model_version), _Backoff())
+        if process.is_loaded and time.monotonic() - backoff.until > CALM_S:
+            backoff.failures = 0
+        backoff.failures += 1
+        wait_s = decisions.backoff_s(backoff.failures, had_loaded=process.is_loaded)
+        backoff.until = time.monotonic() + wait_s
+        if wait_s:
+            process.detail += f" (Failure {backoff.failures} in a row; next try in {wait_s:g} s.)"
+
+    def _shut_down(self) -> None:
+        for process in self._alive():
+            process.stop()
+        kill_at = time.monotonic() + SHUTDOWN_DRAIN_S
+        while self._alive():
+            if time.monotonic() > kill_at:
+                for process in self._alive():
+                    process.kill("Its worker stopped before it had drained.")
+            time.sleep(TICK_S)
+            self._attempt(self._poll, self._write)
+
+    def _alive(self) -> list[ReplicaProcess]:
+        return [process for process in self._processes if not process.ended_at]
+
+
+def _is_measuring(process: ReplicaProcess) -> bool:
+    """Until its profile is stored, so that the next replica does not measure another."""
+    return process.launch.profile == "measure" and (not process.is_loaded or bool(process.measured))
+
+
+def _launch(desired: Desired, device: Device, profile: str) -> Launch:
+    hello = Hello(
+        secret=settings.LINK_SECRET,
+        pool=desired.pool.slug,
+        model_version=desired.model_version,
+        replica=f"{settings.HOST_NAME}/{secrets.token_hex(4)}",
+        device=device.name,
+        device_type=device.device_type,
+        memory_total_mib=device.memory_mib,
+    )
+    return Launch(
+        gateway_url=settings.GATEWAY_URL,
+        hello=hello,
+        model=desired.pool.model,
+        profile=profile,
+        model_path=[str(folder) for folder in settings.MODEL_PATH],
+        allow_remote_code=settings.ALLOW_REMOTE_CODE,
+        allow_pickle=settings.ALLOW_PICKLE,
+    )

@@ -1,0 +1,100 @@
+"""A replica's end of the link: one blocking socket, with no thread and no event loop."""
+
+import select
+import socket
+import ssl
+from collections import deque
+
+from websockets.client import ClientProtocol
+from websockets.frames import Frame, Opcode
+from websockets.protocol import State
+from websockets.uri import parse_uri
+
+from workers.runtime import protocol
+
+DIAL_TIMEOUT_S = 5
+# A gateway whose host has vanished closes nothing, so the kernel has to notice.
+_KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 30_000}
+
+
+class Link:
+    """Every method raises OSError when the gateway cannot be reached or has closed the link."""
+
+    def __init__(self, gateway_url: str, hello: protocol.Hello) -> None:
+        uri = parse_uri("ws" + gateway_url.removeprefix("http") + protocol.PATH)
+        self._websocket = ClientProtocol(uri, max_size=protocol.MAX_MESSAGE_BYTES)
+        self._messages: deque[bytes] = deque()
+        self._fragments: list[bytes] = []
+        self._socket = _dial(uri.host, uri.port, secure=uri.secure)
+        self._readable = select.poll()
+        self._readable.register(self._socket, select.POLLIN)
+        try:
+            self._greet(hello)
+        except OSError:
+            self.close()
+            raise
+        self._socket.settimeout(None)
+
+    def send(self, frame: bytes) -> None:
+        self._require_open()
+        self._websocket.send_binary(frame)
+        self._flush()
+
+    def receive(self, timeout_s: float) -> protocol.Message | None:
+        """The next message, or None when none is whole yet."""
+        if not self._messages:
+            self._require_open()
+            if self._readable.poll(timeout_s * 1000):
+                self._read()
+        return protocol.decode(self._messages.popleft()) if self._messages else None
+
+    def close(self) -> None:
+        self._socket.close()
+
+    def _greet(self, hello: protocol.Hello) -> None:
+        self._websocket.send_request(self._websocket.connect())
+        self._flush()
+        while self._websocket.state is State.CONNECTING:
+            self._read()
+            if self._websocket.handshake_exc:
+                raise ConnectionError(str(self._websocket.handshake_exc))
+        self.send(protocol.encode(hello))
+        while not self._messages:
+            self._require_open()
+            self._read()
+        if not isinstance(protocol.decode(self._messages.popleft()), protocol.Welcome):
+            raise ConnectionError("it sent no welcome")
+
+    def _read(self) -> None:
+        received = self._socket.recv(2**16)
+        if not received:
+            raise ConnectionError("it closed the link")
+        self._websocket.receive_data(received)
+        for frame in self._websocket.events_received():
+            if isinstance(frame, Frame) and frame.opcode in (Opcode.BINARY, Opcode.CONT):
+                self._fragments.append(bytes(frame.data))
+                if frame.fin:
+                    self._messages.append(b"".join(self._fragments))
+                    self._fragments.clear()
+        self._flush()  # Answers to pings and to a close.
+
+    def _flush(self) -> None:
+        for pending in self._websocket.data_to_send():
+            self._socket.sendall(pending)
+
+    def _require_open(self) -> None:
+        if self._websocket.state is not State.OPEN:
+            close = self._websocket.close_rcvd
+            raise ConnectionError(close.reason if close and close.reason else "it closed the link")
+
+
+def _dial(host: str, port: int, *, secure: bool) -> socket.socket:
+    connection = socket.create_connection((host, port), DIAL_TIMEOUT_S)
+    connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+    for name, value in _KEEPALIVE.items():
+        if hasattr(socket, name):
+            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
+    if secure:
+        return ssl.create_default_context().wrap_socket(connection, server_hostname=host)
+    return connection

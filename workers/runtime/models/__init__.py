@@ -1,0 +1,1 @@
+"""The models that a replica can hold. They know nothing of the link or of Django."""

@@ -1,0 +1,55 @@
+"""What a replica asks of a model."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+Progress = Callable[[str], None]
+
+
+class LoadError(Exception):
+    """The model cannot be loaded. The message says why, and what to do."""
+
+
+@dataclass(frozen=True)
+class Permissions:
+    """What the host's settings let a model load."""
+
+    model_path: Sequence[str] = ()
+    allow_remote_code: bool = False
+    allow_pickle: bool = False
+
+    @property
+    def folders(self) -> list[Path]:
+        return [Path(folder) for folder in self.model_path]
+
+
+class Model(ABC):
+    # Inputs of rising size to measure the profile with. With none, it is learned from traffic.
+    examples: Sequence[Any] = ()
+    profile_budget_s: float = 12
+    has_slow_first_runs = False
+
+    @abstractmethod
+    def predict(self, inputs: list[Any], group_by_length: bool = True) -> Any:
+        """One output per input. Raises ValueError for a bad input."""
+
+    @property
+    def note(self) -> str:
+        """What an operator should know of how the model runs."""
+        return ""
+
+
+def run_batch(model: Model, inputs: list[Any], group_by_length: bool) -> list[Any]:
+    """The model's outputs, only if there is exactly one for each input."""
+    count = len(inputs)
+    outputs = model.predict(inputs, group_by_length)
+    if not isinstance(outputs, list):
+        if not isinstance(outputs, tuple) and not getattr(outputs, "ndim", 0):
+            raise TypeError(f"predict must return a list, not a {type(outputs).__name__}.")
+        outputs = list(outputs)
+    if len(outputs) != count:
+        raise RuntimeError(f"predict returned {len(outputs)} outputs for {count} inputs.")
+    return outputs

@@ -1,0 +1,96 @@
+"""Run a function of tensors on a device: eagerly, or by replaying CUDA graphs."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from workers.runtime.memory import is_out_of_memory
+
+Arrays = dict[str, np.ndarray]
+Forward = Callable[..., torch.Tensor]
+
+INPUT_BYTES = 64 * 2**20
+OUTPUT_BYTES = 16 * 2**20
+_ALIGNMENT = 256
+
+
+class Eager:
+    note = ""
+
+    def __init__(self, forward: Forward, device: torch.device) -> None:
+        self._forward, self._device = forward, device
+
+    @torch.inference_mode()
+    def __call__(self, arrays: Arrays, **options: Any) -> np.ndarray:
+        tensors = {name: torch.from_numpy(array).to(self._device) for name, array in arrays.items()}
+        return self._forward(**tensors, **options).float().cpu().numpy()
+
+
+class Graphs(Eager):
+    """Captures a graph for each shape that it meets, so callers pad to a few shapes.
+
+    All graphs read one buffer and share one pool of memory. That is safe because only one runs at
+    a time, and its output is copied out before the next starts.
+    """
+
+    def __init__(self, forward: Forward, device: torch.device) -> None:
+        super().__init__(forward, device)
+        self._pinned_input = torch.empty(INPUT_BYTES, dtype=torch.uint8, pin_memory=True)
+        self._pinned_output = torch.empty(OUTPUT_BYTES // 4, dtype=torch.float32, pin_memory=True)
+        self._input = torch.empty(INPUT_BYTES, dtype=torch.uint8, device=device)
+        self._pool = torch.cuda.graph_pool_handle()
+        self.graphs: dict[tuple[Any, ...], tuple[torch.cuda.CUDAGraph, torch.Tensor]] = {}
+
+    @torch.inference_mode()
+    def __call__(self, arrays: Arrays, **options: Any) -> np.ndarray:
+        used_bytes = sum(_aligned(array.nbytes) for array in arrays.values())
+        if self.note or options or used_bytes > INPUT_BYTES:
+            return super().__call__(arrays, **options)
+        for name, view in lay_out(self._pinned_input, arrays).items():
+            view.copy_(torch.from_numpy(arrays[name]))
+        self._input[:used_bytes].copy_(self._pinned_input[:used_bytes], non_blocking=True)
+        shapes = tuple(array.shape for array in arrays.values())
+        if shapes not in self.graphs and not self._capture(shapes, lay_out(self._input, arrays)):
+            return super().__call__(arrays)
+        graph, output = self.graphs[shapes]
+        graph.replay()
+        if output.numel() > self._pinned_output.numel():
+            return output.cpu().numpy()
+        # A blocking copy, so the graph has finished and the pinned input may be written again.
+        return self._pinned_output[: output.numel()].view(output.shape).copy_(output).numpy().copy()
+
+    def _capture(self, shapes: tuple[Any, ...], tensors: dict[str, torch.Tensor]) -> bool:
+        main, side = torch.cuda.current_stream(), torch.cuda.Stream()
+        side.wait_stream(main)
+        with torch.cuda.stream(side):  # Libraries choose kernels and allocate on their first calls.
+            for _ in range(2):
+                self._forward(**tensors)
+        main.wait_stream(side)
+        graph = torch.cuda.CUDAGraph()
+        try:
+            with torch.cuda.graph(graph, pool=self._pool):
+                output = self._forward(**tensors).float()
+        except Exception as error:
+            torch.cuda.set_stream(main)  # A capture that fails as it ends leaves its own stream on.
+            if is_out_of_memory(error):
+                raise
+            self.note = f"Running eagerly: a CUDA graph could not be captured ({str(error)[:200]})."
+            return False
+        self.graphs[shapes] = graph, output
+        return True
+
+
+def lay_out(buffer: torch.Tensor, arrays: Arrays) -> dict[str, torch.Tensor]:
+    """Views into a buffer of bytes, one after another, each with an array's type and shape."""
+    views, start = {}, 0
+    for name, array in arrays.items():
+        dtype = torch.from_numpy(array).dtype
+        views[name] = buffer[start : start + array.nbytes].view(dtype).view(array.shape)
+        start += _aligned(array.nbytes)
+    return views
+
+
+def _aligned(count: int) -> int:
+    return -(-count // _ALIGNMENT) * _ALIGNMENT

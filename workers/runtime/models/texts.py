@@ -1,0 +1,136 @@
+"""The `transformers` runtime for text: embeddings and classification."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import AutoModel, AutoModelForSequenceClassification, AutoTokenizer
+
+from workers.runtime.models import padding
+from workers.runtime.models.base import Permissions
+from workers.runtime.models.packing import enable_packing
+from workers.runtime.models.pooling import Pooling, read_json
+from workers.runtime.models.pretrained import PretrainedModel, load_part
+
+# Tokens in one run of the network, and the fixed cost of a run in tokens. A CPU is fastest while
+# a run's activations fit in its cache; a GPU needs large runs to be kept busy.
+CPU_TOKENS, CPU_RUN_TOKENS = 1024, 64
+GPU_TOKENS, GPU_RUN_TOKENS = 2**17, 4096
+# No token is longer than this, so the rest of a huge text need not be read only to be cut off.
+CHARACTERS_PER_TOKEN = 128
+_WORDS = ("the", "old", "house", "by", "the", "river", "was", "full", "of", "light", "and")
+
+
+class TextModel(PretrainedModel):
+    def __init__(
+        self, auto_class: Any, folder: Path, spec: dict[str, Any], permissions: Permissions
+    ) -> None:
+        super().__init__(auto_class, folder, spec, permissions)
+        self._tokenizer = load_part(AutoTokenizer, folder, permissions)
+        self._pad_id = self._tokenizer.pad_token_id or self.network.config.pad_token_id or 0
+        own = read_json(folder / "sentence_bert_config.json", {})
+        self._lowers_case = own.get("do_lower_case", False)
+        wanted = spec.get("max_tokens") or own.get("max_seq_length")
+        self.max_tokens = min(wanted or self._tokenizer.model_max_length, self._positions())
+        self.is_packed = not self.is_on_gpu and enable_packing(self.network)
+        # The last two are cut to the limit, which tells the profile that longer costs no more.
+        sizes = [size for size in (4, 8, 16, 32, 64, 128, 256, 1024) if size < self.max_tokens]
+        self.examples = [_text(size) for size in (*sizes, self.max_tokens, 4 * self.max_tokens)]
+
+    def rows(self, inputs: list[Any], group_by_length: bool) -> np.ndarray:
+        """What `forward` gives for each input, in order."""
+        tokens = self._tokens(inputs)
+        lengths = [len(row) for row in tokens]
+        is_packed = self.is_packed and group_by_length
+        most, run = (GPU_TOKENS, GPU_RUN_TOKENS) if self.is_on_gpu else (CPU_TOKENS, CPU_RUN_TOKENS)
+        if is_packed:
+            groups = padding.packed_groups(lengths, most)
+        elif group_by_length:
+            groups = padding.padded_groups(lengths, most, run)
+        else:
+            groups = padding.padded_groups([max(lengths)] * len(lengths), most, math.inf)
+        width = None if group_by_length else max(lengths)
+        ran = [self._run_group([tokens[n] for n in group], width, is_packed) for group in groups]
+        return np.concatenate(ran)[np.argsort(np.concatenate(groups))]
+
+    def run_network(
+        self, input_ids: torch.Tensor, attention_mask: torch.Tensor, **packed: Any
+    ) -> Any:
+        return self.network(
+            input_ids=input_ids, attention_mask=None if packed else attention_mask, **packed
+        )
+
+    def _run_group(self, rows: list[list[int]], width: int | None, is_packed: bool) -> np.ndarray:
+        lengths = [len(row) for row in rows]
+        shape = len(rows), width or max(lengths)
+        if self.uses_graphs:
+            shape = padding.batch_bucket(shape[0]), padding.length_bucket(shape[1], self.max_tokens)
+        options = {"packed_lengths": lengths} if is_packed else {}
+        return self.run(padding.pad(rows, shape, self._pad_id), **options)[: len(rows)]
+
+    def _tokens(self, inputs: list[Any]) -> list[list[int]]:
+        for text in inputs:
+            if not isinstance(text, str):
+                raise ValueError(f"The input must be a text, not {_KINDS.get(type(text), 'that')}.")
+        texts = [text[: self.max_tokens * CHARACTERS_PER_TOKEN].strip() for text in inputs]
+        tokens = self._tokenizer(
+            [text.lower() for text in texts] if self._lowers_case else texts,
+            truncation=True,
+            max_length=self.max_tokens,
+            return_attention_mask=False,
+            return_token_type_ids=False,
+        )["input_ids"]
+        if not all(tokens):
+            raise ValueError("The text is empty.")
+        return tokens
+
+    def _positions(self) -> int:
+        """The longest text that the network can take."""
+        embeddings = getattr(self.network.base_model, "embeddings", None)
+        # RoBERTa and its kin count positions from just after the padding token's.
+        skipped = getattr(getattr(embeddings, "position_embeddings", None), "padding_idx", None)
+        positions = getattr(self.network.config, "max_position_embeddings", None) or 512
+        return positions if skipped is None else positions - skipped - 1
+
+
+class Embedder(TextModel):
+    def __init__(self, folder: Path, spec: dict[str, Any], permissions: Permissions) -> None:
+        super().__init__(AutoModel, folder, spec, permissions)
+        self._pooling = Pooling(folder, permissions).to(self.device)
+
+    def forward(self, **tensors: Any) -> torch.Tensor:
+        tokens = self.run_network(**tensors).last_hidden_state
+        return self._pooling(tokens.float(), tensors["attention_mask"])
+
+    def predict(self, inputs: list[Any], group_by_length: bool = True) -> np.ndarray:
+        return self.rows(inputs, group_by_length)
+
+
+class TextClassifier(TextModel):
+    def __init__(self, folder: Path, spec: dict[str, Any], permissions: Permissions) -> None:
+        super().__init__(AutoModelForSequenceClassification, folder, spec, permissions)
+        # A decoder finds each text's last token by this.
+        self.network.config.pad_token_id = self._pad_id
+
+    def forward(self, **tensors: Any) -> torch.Tensor:
+        return self.run_network(**tensors).logits
+
+    def predict(self, inputs: list[Any], group_by_length: bool = True) -> list[Any]:
+        return self.labels(self.rows(inputs, group_by_length))
+
+
+def _text(size: int) -> str:
+    return " ".join(_WORDS[n % len(_WORDS)] for n in range(size - 2))
+
+
+_KINDS = {
+    int: "a number",
+    float: "a number",
+    bool: "true or false",
+    list: "a list",
+    dict: "an object",
+    bytes: "bytes",
+    type(None): "null",
+}

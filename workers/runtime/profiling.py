@@ -1,0 +1,87 @@
+"""Measure a model's profile, before it takes traffic."""
+
+import copy
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Any
+
+from workers.runtime.memory import MemoryMeter, is_out_of_memory
+from workers.runtime.models.base import LoadError, Model, run_batch
+from workers.runtime.sizes import input_size
+from workers.scheduling.profile import Point, Profile
+
+LARGEST_BATCH = 256
+# Once its inputs add this much to a batch, the fixed cost that batching spreads is well measured.
+# The profile goes on from there in a straight line.
+SLOW_MS = 100
+MOST_ROUNDS = 15
+
+
+@dataclass
+class _Cell:
+    example: Any
+    batch_size: int
+    memory_mib: float = 0
+    times_ms: list[float] = field(default_factory=list)
+
+    def time(self, model: Model) -> float:
+        inputs = [copy.deepcopy(self.example) for _ in range(self.batch_size)]
+        started = time.perf_counter()
+        run_batch(model, inputs, True)
+        self.times_ms.append((time.perf_counter() - started) * 1000)
+        return self.times_ms[-1]
+
+    def point(self) -> Point:
+        # The first run of a shape allocates memory or captures a graph, and later ones do not.
+        latency_ms = round(median(self.times_ms[1:] or self.times_ms), 4)
+        return Point(self.batch_size, latency_ms, input_size(self.example), self.memory_mib)
+
+
+def measure_profile(model: Model, progress: Callable[[str], None]) -> Profile:
+    """Every round times every cell, so that a passing disturbance spoils no cell's median."""
+    progress("Measuring the profile")
+    _warm_up(model)
+    started, budget_s = time.monotonic(), model.profile_budget_s
+    cells = [cell for example in model.examples for cell in _curve(model, example)]
+    for _ in range(MOST_ROUNDS):
+        spent_s = time.monotonic() - started
+        if spent_s + sum(cell.times_ms[-1] for cell in cells) / 2000 > budget_s:
+            break
+        progress(f"Measuring the profile: {spent_s / budget_s:.0%}")
+        for cell in cells:
+            cell.time(model)
+    return Profile(cell.point() for cell in cells)
+
+
+def _warm_up(model: Model) -> None:
+    try:
+        _Cell(model.examples[0], 1).time(model)
+    except ValueError as error:
+        raise LoadError(f"The model refused its example input: {error}") from error
+
+
+def _curve(model: Model, example: Any) -> list[_Cell]:
+    """Ever larger batches of one example, until they are slow or do not fit."""
+    cells: list[_Cell] = []
+    meter, batch_size, alone_ms = MemoryMeter(), 1, 0.0
+    give_up_at = time.monotonic() + model.profile_budget_s
+    while batch_size <= LARGEST_BATCH:
+        cell = _Cell(example, batch_size)
+        try:
+            took_ms = cell.time(model)
+            if took_ms < SLOW_MS or model.has_slow_first_runs:
+                took_ms = cell.time(model)
+        except Exception as error:
+            if cells and (is_out_of_memory(error) or isinstance(error, ValueError)):
+                break
+            raise
+        cell.memory_mib = meter.peak_mib()
+        cells.append(cell)
+        alone_ms = alone_ms or took_ms
+        is_slow = took_ms > max(alone_ms + SLOW_MS, 2 * alone_ms)
+        if len(cells) > 1 and (is_slow or time.monotonic() > give_up_at):
+            break
+        batch_size *= 4 if alone_ms > SLOW_MS else 2
+    return cells
