@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
+from axes.utils import reset as lift_lockout
 from django.contrib.auth.password_validation import validate_password
 from django.core.exceptions import ValidationError
 from django.db import transaction
@@ -99,22 +100,23 @@ def update_user(user: User, fields: Mapping[str, Any], *, by: Actor) -> User:
 
 @transaction.atomic
 def reset_password(user: User, *, by: Actor) -> str:
-    """A new random password. The user's sessions end."""
+    """A new random password. The user's sessions end, and so does a lockout."""
     by.require(Role.ADMIN)
+    lift_lockout(username=user.username)
     audit.record(by, "user.password_reset", f"user:{user.username}")
     return _new_password(user)
 
 
 @transaction.atomic
-def change_password(user: User, old: str, new: str) -> None:
+def change_password(user: User, old_password: str, new_password: str) -> None:
     """A user's own choice of password."""
-    if not user.check_password(old):
+    if not user.check_password(old_password):
         raise Invalid("That is not your present password.", "old_password")
     try:
-        validate_password(new, user)
+        validate_password(new_password, user)
     except ValidationError as error:
         raise Invalid(" ".join(error.messages), "new_password") from None
-    user.set_password(new)
+    user.set_password(new_password)
     user.save(update_fields=["password"])
     audit.record(user.actor, "user.password_changed", f"user:{user.username}")
 

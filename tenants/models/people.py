@@ -1,4 +1,5 @@
 from django.contrib.auth.base_user import AbstractBaseUser, BaseUserManager
+from django.core.serializers.json import DjangoJSONEncoder
 from django.db import models
 from django.utils import timezone
 
@@ -51,3 +52,17 @@ class Token(models.Model):
         return Actor(
             self.owner.username, lower_role(self.role, self.owner.role), self.owner.tenant_id
         )
+
+
+class Receipt(models.Model):
+    """The answer to a creation that came with an Idempotency-Key, kept to be given again."""
+
+    token = models.ForeignKey(Token, models.CASCADE, related_name="receipts")
+    key = models.CharField(max_length=200)
+    request_digest = models.CharField(max_length=64)
+    status = models.PositiveSmallIntegerField()
+    body = models.JSONField(null=True, encoder=DjangoJSONEncoder)
+    created_at = models.DateTimeField(default=timezone.now, db_index=True)
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["token", "key"], name="one_receipt")]

@@ -1,0 +1,123 @@
+"""Changes: propose, approve, reject and revert."""
+
+from django_filters import rest_framework as filters
+from drf_spectacular.utils import extend_schema, extend_schema_field
+from rest_framework import mixins, serializers
+from rest_framework.decorators import action
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from controlplane.api.base import Input, Routes
+from controlplane.api.fields import FromTo, Moment, Slug, Text
+from controlplane.api.people import AuditEntrySerializer
+from tenants.access import Role
+from tenants.models import AuditEntry
+from tuning import changes
+from tuning.figures import Figures
+from tuning.models import Change
+from tuning.states import State
+from workers.actions import pool_named
+
+_STATES = [(state.value, state.value) for state in State]
+
+
+@extend_schema_field(Figures)  # type: ignore[arg-type]
+class FiguresField(serializers.JSONField):
+    pass
+
+
+class ChangeSerializer(FromTo):
+    """One knob, from one value to another."""
+
+    id = serializers.IntegerField()
+    pool = Slug()
+    knob = serializers.CharField(help_text="A knob's name, or `model`.")
+    from_ = serializers.JSONField(source="from_value", allow_null=True)
+    to = serializers.JSONField(source="to_value", allow_null=True)
+    state = serializers.ChoiceField(_STATES)
+    summary = serializers.CharField()
+    reason = serializers.CharField(allow_blank=True, help_text="Why it is in this state.")
+    cautions = serializers.ListField(child=serializers.CharField())
+    evidence = serializers.ListField(help_text="The findings that led to it.")
+    next_steps = serializers.ListField()
+    before = FiguresField(allow_null=True)
+    predicted = FiguresField(allow_null=True)
+    measured = FiguresField(allow_null=True)
+    replayed = FiguresField(allow_null=True, help_text="The same arrivals with the old value.")
+    after = serializers.IntegerField(
+        source="after_id", allow_null=True, help_text="The change before it in its series."
+    )
+    proposed_by = serializers.CharField()
+    approved_by = serializers.CharField(allow_blank=True)
+    proposed_at = Moment()
+    applied_at = Moment(allow_null=True)
+    rolled_back_at = Moment(allow_null=True)
+    state_since = Moment()
+
+
+class ProposalSerializer(Input):
+    pool = serializers.CharField(help_text="Its slug.")
+    knob = serializers.CharField()
+    to = serializers.JSONField(allow_null=True)
+
+
+class ApprovalSerializer(Input):
+    waive = Text(
+        required=False,
+        allow_blank=True,
+        allow_null=True,
+        help_text="A reason to skip the cooldown and end a running observation.",
+    )
+
+
+class ChangeFilter(filters.FilterSet):
+    pool = filters.CharFilter("pool__slug")
+    state = filters.MultipleChoiceFilter(choices=_STATES, distinct=False)
+    knob = filters.CharFilter()
+
+
+class ChangeRoutes(mixins.ListModelMixin, mixins.RetrieveModelMixin, Routes):
+    """Changes, newest first."""
+
+    writes = Role.OPERATOR
+    queryset = Change.objects.select_related("pool")
+    serializer_class = ChangeSerializer
+    filterset_class = ChangeFilter
+
+    @extend_schema(request=ProposalSerializer)
+    def create(self, request: Request) -> Response:
+        """Propose a change. Only an admin proposes a `model`."""
+        given = self.body(ProposalSerializer)
+        pool = pool_named(given["pool"])
+        return self.show(changes.propose(pool, given["knob"], given["to"], by=self.actor), 201)
+
+    @extend_schema(request=ApprovalSerializer)
+    @action(["post"], detail=True)
+    def approve(self, request: Request, pk: str) -> Response:
+        """409 when its state, another change, the cooldown or `advise` mode forbids it."""
+        change = self.get_object()
+        waive = self.body(ApprovalSerializer).get("waive")
+        changes.approve(change, by=self.actor, waive=waive or "")
+        return self.show(change)
+
+    @extend_schema(request=None)
+    @action(["post"], detail=True)
+    def reject(self, request: Request, pk: str) -> Response:
+        """409 unless it is proposed."""
+        change = self.get_object()
+        changes.reject(change, by=self.actor)
+        return self.show(change)
+
+    @extend_schema(request=None)
+    @action(["post"], detail=True)
+    def revert(self, request: Request, pk: str) -> Response:
+        """Put the old value back at once. 409 when the knob no longer has this change's value."""
+        change = self.get_object()
+        changes.revert(change, by=self.actor)
+        return self.show(change)
+
+    @extend_schema(responses=AuditEntrySerializer(many=True), filters=False)
+    @action(["get"], detail=True, serializer_class=AuditEntrySerializer)
+    def history(self, request: Request, pk: str) -> Response:
+        """Who did what to it, and when. Newest first."""
+        return self.show_page(AuditEntry.objects.filter(subject=self.get_object().subject))

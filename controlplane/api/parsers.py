@@ -1,0 +1,70 @@
+"""Read a request's body, within limits."""
+
+from collections.abc import Iterable, Mapping
+from typing import IO, Any
+
+import orjson
+from rest_framework.exceptions import APIException, UnsupportedMediaType
+from rest_framework.negotiation import DefaultContentNegotiation
+from rest_framework.parsers import BaseParser
+from rest_framework.renderers import BaseRenderer
+from rest_framework.request import Request
+
+from controlplane.declared.document import MAX_BYTES, MAX_DEPTH
+from tenants.errors import Invalid
+
+
+class TooLarge(APIException):
+    status_code = 413
+
+
+class JSONParser(BaseParser):
+    media_type = "application/json"
+
+    def parse(
+        self,
+        stream: IO[bytes],
+        media_type: str | None = None,
+        parser_context: Mapping[str, Any] | None = None,
+    ) -> dict[str, Any]:
+        try:
+            value = orjson.loads(read_body(stream).removeprefix(b"\xef\xbb\xbf"))
+        except orjson.JSONDecodeError as error:
+            raise Invalid(f"The body is not valid JSON: {error}.") from None
+        if not isinstance(value, dict):
+            raise Invalid("The body must be a JSON object.")
+        _check_storable(value, MAX_DEPTH)
+        return value
+
+
+class Negotiation(DefaultContentNegotiation):
+    """A route has one kind of answer, whatever Accept says, and errors are always JSON."""
+
+    def select_renderer(
+        self, request: Request, renderers: Iterable[BaseRenderer], format_suffix: str | None = None
+    ) -> tuple[BaseRenderer, str]:
+        renderer = next(iter(renderers))
+        return renderer, renderer.media_type
+
+    def select_parser(self, request: Request, parsers: Iterable[BaseParser]) -> BaseParser:
+        parsers = list(parsers)
+        if parser := super().select_parser(request, parsers):
+            return parser
+        raise UnsupportedMediaType("", f'Send "Content-Type: {parsers[0].media_type}".')
+
+
+def read_body(stream: IO[bytes] | None) -> bytes:
+    data = stream.read(MAX_BYTES + 1) if stream else b""
+    if len(data) > MAX_BYTES:
+        raise TooLarge(f"The body is larger than {MAX_BYTES // 2**20} MiB.")
+    return data
+
+
+def _check_storable(value: Any, levels_left: int) -> None:
+    if isinstance(value, str) and "\0" in value:
+        raise Invalid("Text cannot hold the character U+0000.")
+    if isinstance(value, dict | list):
+        if not levels_left:
+            raise Invalid(f"The body nests more than {MAX_DEPTH} levels deep.")
+        for inner in [*value, *value.values()] if isinstance(value, dict) else value:
+            _check_storable(inner, levels_left - 1)

@@ -1,0 +1,117 @@
+"""Pools."""
+
+from dataclasses import fields
+from datetime import timedelta
+from typing import Any
+
+from django.utils import timezone
+from django_filters import rest_framework as filters
+from drf_spectacular.utils import extend_schema, extend_schema_field, extend_schema_view
+from rest_framework import serializers
+from rest_framework.decorators import action
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from controlplane.api.archives import ARCHIVED, ArchivingRoutes
+from controlplane.api.fields import Moment, Slug, Usd
+from controlplane.declared import declared_pool, save_pool
+from tenants.errors import Invalid
+from tuning.models import Mode
+from workers import actions
+from workers.models import Pool
+from workers.scheduling.knobs import Knobs
+
+_STATUS_HOLDS_FOR = timedelta(seconds=10)
+_TYPES: dict[Any, dict[str, Any]] = {
+    int: {"type": "integer"},
+    float: {"type": "number"},
+    bool: {"type": "boolean"},
+    str: {"type": "string"},
+    int | None: {"type": "integer", "nullable": True},
+    str | None: {"type": "string", "nullable": True},
+}
+
+
+@extend_schema_field(
+    {
+        "type": "object",
+        "properties": {k.name: _TYPES.get(k.type, {"type": "object"}) for k in fields(Knobs)},
+    }
+)
+class _Knobs(serializers.DictField):
+    pass
+
+
+class TuningSerializer(serializers.Serializer):
+    mode = serializers.ChoiceField(Mode.values, required=False)
+    cooldown_s = serializers.IntegerField(required=False, min_value=0)
+    observe_s = serializers.IntegerField(required=False, min_value=0)
+    min_requests = serializers.IntegerField(required=False, min_value=0)
+    auto_hours = serializers.CharField(
+        required=False, allow_blank=True, help_text="Such as `09:00-17:00`. Empty is always."
+    )
+
+
+class PoolSerializer(serializers.Serializer):
+    """A pool, as in the YAML."""
+
+    slug = Slug()
+    tenants = serializers.ListField(child=Slug())
+    usd_per_device_hour = Usd(required=False, allow_null=True)
+    model = serializers.DictField(help_text="`runtime`, and the fields of that runtime.")
+    knobs = _Knobs(required=False, help_text="For a new pool only. After that, propose a change.")
+    tuning = TuningSerializer(required=False)
+    ready_replicas = serializers.IntegerField(
+        read_only=True, help_text="Those that take batches now, so 0 while no gateway runs."
+    )
+    archived_at = Moment(read_only=True, allow_null=True)
+
+    def to_representation(self, pool: Pool) -> dict[str, Any]:
+        status = getattr(pool, "status", None)
+        holds = (
+            status
+            and not pool.archived_at
+            and (timezone.now() - status.reported_at < _STATUS_HOLDS_FOR)
+        )
+        ready = status.ready_replicas if status and holds else 0
+        return declared_pool(pool) | {"ready_replicas": ready, "archived_at": pool.archived_at}
+
+
+class PoolFilter(filters.FilterSet):
+    tenant = filters.CharFilter("tenants__slug")
+
+
+@extend_schema_view(list=extend_schema(parameters=[ARCHIVED]))
+class PoolRoutes(ArchivingRoutes):
+    """Pools, with their live knobs."""
+
+    queryset = Pool.objects.select_related("status", "tuner").prefetch_related("tenants")
+    serializer_class = PoolSerializer
+    filterset_class = PoolFilter
+
+    def create(self, request: Request) -> Response:
+        return self.show(save_pool(None, request.data, by=self.actor), 201)
+
+    def partial_update(self, request: Request, slug: str) -> Response:
+        """Omitted fields stay. Another `model` becomes a proposed change; `knobs` is refused."""
+        pool = self.get_object()
+        if "knobs" in request.data:
+            raise Invalid(
+                'Knobs move one at a time: POST {"pool", "knob", "to"} to /api/v1/changes/.',
+                "knobs",
+            )
+        save_pool(pool, request.data, by=self.actor)
+        return self.show(self.get_object())
+
+    def destroy(self, request: Request, slug: str) -> Response:
+        """Archive it: it stops serving and its replicas end. Its bills stay."""
+        actions.archive_pool(self.get_object(), by=self.actor)
+        return Response(status=204)
+
+    @extend_schema(request=None)
+    @action(["post"], detail=True)
+    def restore(self, request: Request, slug: str) -> Response:
+        """Undo the archiving."""
+        pool = self.get_object()
+        actions.restore_pool(pool, by=self.actor)
+        return self.show(pool)

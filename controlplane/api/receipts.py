@@ -1,0 +1,56 @@
+"""Idempotent creation: a request that is sent again with its Idempotency-Key creates nothing."""
+
+import hashlib
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any
+
+import orjson
+from django.db import transaction
+from django.utils import timezone
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from tenants import fields as check
+from tenants.errors import Conflict
+from tenants.models import Token
+from tenants.models.people import Receipt
+
+HEADER = "Idempotency-Key"
+KEPT_FOR = timedelta(hours=24)
+# Never stored, so an answer that is given again has null in their place.
+_SECRETS = ("secret", "password")
+
+
+def once(handler: Callable[..., Response]) -> Callable[..., Response]:
+    def handle(request: Request, *args: Any, **kwargs: Any) -> Response:
+        key = check.checked_field(HEADER, request.headers[HEADER], check.text())
+        request_digest = _digest(request)
+        with transaction.atomic():
+            # The lock makes a repeat wait for a first request that is still running.
+            token = Token.objects.select_for_update().get(pk=request.auth.pk)  # type: ignore[union-attr]
+            Receipt.objects.filter(created_at__lt=timezone.now() - KEPT_FOR).delete()
+            if receipt := token.receipts.filter(key=key).first():
+                return _repeated(receipt, request_digest)
+            response = handler(request, *args, **kwargs)
+            body = {name: None if name in _SECRETS else v for name, v in response.data.items()}
+            token.receipts.create(
+                key=key, request_digest=request_digest, status=response.status_code, body=body
+            )
+        return response
+
+    return handle
+
+
+def _repeated(receipt: Receipt, request_digest: str) -> Response:
+    if receipt.request_digest != request_digest:
+        raise Conflict(f"This {HEADER} came with another request before. Use a new one.")
+    return Response(receipt.body, receipt.status, headers={"Idempotent-Replayed": "true"})
+
+
+def _digest(request: Request) -> str:
+    """An upload is known by its length: its view streams it, so it cannot be read here."""
+    is_json = request.content_type.partition(";")[0].strip() == "application/json"
+    body = request.data if is_json else request.headers.get("Content-Length")
+    described = orjson.dumps([request.get_full_path(), body], option=orjson.OPT_SORT_KEYS)
+    return hashlib.sha256(described).hexdigest()

@@ -1,0 +1,129 @@
+"""Tenants and their inference keys."""
+
+from typing import Any
+
+from django.db.models import QuerySet
+from django_filters import rest_framework as filters
+from drf_spectacular.utils import extend_schema, extend_schema_view
+from rest_framework import mixins, serializers
+from rest_framework.decorators import action
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from controlplane.api.archives import ARCHIVED, ArchivingRoutes
+from controlplane.api.base import Input, Routes
+from controlplane.api.fields import Moment, Slug, Text, Usd
+from tenants import actions
+from tenants.access import Role
+from tenants.models import InferenceKey, Tenant
+from tenants.scopes import visible_keys, visible_tenants
+
+
+class SloSerializer(serializers.Serializer):
+    latency_ms = serializers.FloatField(required=False, help_text="Required for a new tenant.")
+    percentile = serializers.FloatField(required=False)
+
+
+class TenantSerializer(serializers.Serializer):
+    """A tenant, as in the YAML."""
+
+    slug = Slug()
+    name = serializers.CharField(required=False, allow_blank=True)
+    slo = SloSerializer()
+    weight = serializers.FloatField(required=False)
+    rate_limit_per_s = serializers.FloatField(required=False, allow_null=True)
+    monthly_cap_usd = Usd(required=False, allow_null=True)
+    on_cap = serializers.ChoiceField(Tenant.OnCap.values, required=False)
+    archived_at = Moment(read_only=True, allow_null=True)
+
+    def to_representation(self, tenant: Tenant) -> dict[str, Any]:
+        return actions.tenant_fields(tenant) | {"archived_at": tenant.archived_at}
+
+
+class TenantFilter(filters.FilterSet):
+    pool = filters.CharFilter("pools__slug")
+    name = filters.CharFilter(lookup_expr="icontains", help_text="A part of it.")
+
+
+@extend_schema_view(list=extend_schema(parameters=[ARCHIVED]))
+class TenantRoutes(ArchivingRoutes):
+    """Tenants. The tenant role sees its own alone."""
+
+    reads = Role.TENANT
+    queryset = Tenant.objects.none()
+    serializer_class = TenantSerializer
+    filterset_class = TenantFilter
+
+    def get_queryset(self) -> QuerySet[Tenant]:
+        return visible_tenants(self.actor)
+
+    def create(self, request: Request) -> Response:
+        return self.show(actions.create_tenant(request.data, by=self.actor), 201)
+
+    def partial_update(self, request: Request, slug: str) -> Response:
+        """Omitted fields stay."""
+        return self.show(actions.update_tenant(self.get_object(), request.data, by=self.actor))
+
+    def destroy(self, request: Request, slug: str) -> Response:
+        """Archive it: it leaves its pools and its keys are revoked. Its bills stay."""
+        actions.archive_tenant(self.get_object(), by=self.actor)
+        return Response(status=204)
+
+    @extend_schema(request=None)
+    @action(["post"], detail=True)
+    def restore(self, request: Request, slug: str) -> Response:
+        """Undo the archiving. It needs pools and keys again."""
+        tenant = self.get_object()
+        actions.restore_tenant(tenant, by=self.actor)
+        return self.show(tenant)
+
+
+class CredentialSerializer(Input):
+    """What a key and a token share."""
+
+    id = serializers.IntegerField(read_only=True)
+    name = Text(default="", allow_blank=True, help_text="What it is for.")
+    prefix = serializers.CharField(read_only=True, help_text="How the secret starts.")
+    created_at = Moment(read_only=True)
+    expires_at = Moment(default=None, allow_null=True)
+    revoked_at = Moment(read_only=True, allow_null=True)
+
+
+class KeySerializer(CredentialSerializer):
+    """An inference key."""
+
+    tenant = Slug()
+
+
+class NewKeySerializer(KeySerializer):
+    secret = serializers.CharField(allow_null=True, help_text="Shown this once.")
+
+
+class KeyFilter(filters.FilterSet):
+    tenant = filters.CharFilter("tenant__slug")
+    revoked = filters.BooleanFilter("revoked_at", "isnull", exclude=True)
+
+
+class KeyRoutes(mixins.ListModelMixin, mixins.RetrieveModelMixin, Routes):
+    """Inference keys, newest first."""
+
+    reads = Role.TENANT
+    queryset = InferenceKey.objects.none()
+    serializer_class = KeySerializer
+    filterset_class = KeyFilter
+
+    def get_queryset(self) -> QuerySet[InferenceKey]:
+        return visible_keys(self.actor)
+
+    @extend_schema(responses={201: NewKeySerializer})
+    def create(self, request: Request) -> Response:
+        """Make a key. Only this answer holds its secret."""
+        given = self.body(KeySerializer)
+        tenant = actions.tenant_named(given.pop("tenant"))
+        key, secret = actions.create_key(tenant, by=self.actor, **given)
+        return Response({**KeySerializer(key).data, "secret": secret}, 201)
+
+    def destroy(self, request: Request, pk: str) -> Response:
+        """Revoke it. The gateway refuses it within two seconds."""
+        actions.revoke_key(self.get_object(), by=self.actor)
+        return Response(status=204)

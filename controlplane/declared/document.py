@@ -1,0 +1,188 @@
+"""Read YAML into plain values, within limits, and remember the line that each came from."""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import yaml
+
+from tenants.errors import Invalid
+from tuning.files.text import decoded
+
+MAX_BYTES = 2 * 2**20
+MAX_DEPTH = 20
+MAX_VALUES = 200_000  # An alias counts as all the values that it stands for.
+_TOO_LARGE = f"It is larger than {MAX_BYTES // 2**20} MiB. Split it into several files."
+
+# What stands under these keys is text however it looks: `mode: off`, `slug: 007`, `name: No`.
+_TEXT_KEYS = {"slug", "name", "tenants", "class", "mode", "pool", "revision", "auto_hours"}
+# A model's own input is passed on as JSON would read it: `no` is a word there.
+_JSON_KEY = "example_input"
+_NULLS = {"", "~", "null"}
+_SWITCHES = {"true": True, "false": False}
+_WORD_SWITCHES = _SWITCHES | {"yes": True, "on": True, "no": False, "off": False}
+_WHOLE = re.compile(r"[-+]?\d{1,30}(_\d{3}){0,9}", re.ASCII)
+_FRACTION = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?", re.ASCII)
+
+Path = tuple[str, ...]
+
+
+class Unreadable(Invalid):
+    def __init__(self, message: str, line: int) -> None:
+        super().__init__(message)
+        self.line = line
+
+
+@dataclass
+class Document:
+    value: Any = None
+    lines: dict[Path, int] = field(default_factory=dict)
+
+    def line_of(self, path: Path) -> int:
+        """The line of `path`, or of the nearest thing around it that is in the file."""
+        while path and path not in self.lines:
+            path = path[:-1]
+        return self.lines.get(path, 1)
+
+
+def text_of(data: bytes, source: str) -> str:
+    """The text in the first MAX_BYTES + 1 bytes of a file, in any usual encoding."""
+    if len(data) > MAX_BYTES:
+        raise Invalid(f"{source}: {_TOO_LARGE}")
+    return decoded(data, source)[0]
+
+
+def read_document(text: str) -> Document:
+    """Raises Unreadable."""
+    if len(text) > MAX_BYTES:
+        raise Unreadable(_TOO_LARGE, 1)
+    try:
+        return _Reader(yaml.parse(text, yaml.SafeLoader)).read()
+    except yaml.MarkedYAMLError as error:
+        raise _syntax_error(error) from None
+    except yaml.reader.ReaderError as error:
+        line = text.count("\n", 0, error.position) + 1
+        raise Unreadable("This is not text: it holds a control character.", line) from None
+
+
+def _syntax_error(error: yaml.MarkedYAMLError) -> Unreadable:
+    line = error.problem_mark.line + 1 if error.problem_mark else 1
+    if "'\\t'" in (error.problem or ""):
+        return Unreadable("YAML does not allow a tab here. Use spaces.", line)
+    start = error.context_mark.line + 1 if error.context_mark else line
+    context = f", {error.context} from line {start}" if start != line else ""
+    return Unreadable(f"This is not valid YAML: {error.problem}{context}.", line)
+
+
+class _Reader:
+    """Builds values from the parser's events, so that a limit stops the reading at once."""
+
+    def __init__(self, events: Iterator[Any]) -> None:
+        self._events = events
+        self._document = Document()
+        self._anchors: dict[str, tuple[Any, int, int]] = {}  # Its value, size and height.
+        self._values = 0
+        self._deepest = 0
+
+    def read(self) -> Document:
+        for event in self._events:
+            if isinstance(event, yaml.NodeEvent):
+                value = self._value(event, ())
+                if value is not None and self._document.value is not None:
+                    raise _at(
+                        event, "A second document starts here. Merge the two, or split the file."
+                    )
+                self._document.value = self._document.value if value is None else value
+        return self._document
+
+    def _value(self, event: Any, path: Path) -> Any:
+        if isinstance(event, yaml.AliasEvent):
+            if event.anchor not in self._anchors:
+                raise _at(event, f"*{event.anchor} has no anchor &{event.anchor} above it.")
+            value, size, height = self._anchors[str(event.anchor)]
+            self._count(event, size, len(path) + height)
+            return value
+        values_before, deepest_before, self._deepest = self._values, self._deepest, 0
+        self._count(event, 1, len(path))
+        value = self._built(event, path)
+        if event.anchor:
+            size, height = self._values - values_before, self._deepest - len(path)
+            self._anchors[event.anchor] = (value, size, height)
+        self._deepest = max(self._deepest, deepest_before)
+        return value
+
+    def _built(self, event: Any, path: Path) -> Any:
+        if event.tag not in (None, "tag:yaml.org,2002:str"):
+            raise _at(event, "Tags such as !!name are not allowed. Quote text that starts with !.")
+        if isinstance(event, yaml.MappingStartEvent):
+            return self._mapping(path)
+        if isinstance(event, yaml.SequenceStartEvent):
+            return self._list(path)
+        if any("\ud800" <= letter <= "\udfff" or letter == "\0" for letter in event.value):
+            raise _at(event, "This text holds an escape that stands for no character.")
+        return event.value if event.style or event.tag else _plain_scalar(event.value, path)
+
+    def _list(self, path: Path) -> list[Any]:
+        items: list[Any] = []
+        while not isinstance(event := next(self._events), yaml.SequenceEndEvent):
+            inner = (*path, str(len(items)))
+            self._document.lines[inner] = event.start_mark.line + 1
+            items.append(self._value(event, inner))
+        return items
+
+    def _mapping(self, path: Path) -> dict[str, Any]:
+        own: dict[str, Any] = {}
+        merged: dict[str, Any] = {}
+        while not isinstance(key := next(self._events), yaml.MappingEndEvent):
+            if not isinstance(key, yaml.ScalarEvent) or not key.value.isprintable():
+                raise _at(key, "A field's name must be plain text.")
+            inner = (*path, key.value)
+            if key.value in own:
+                first = self._document.lines[inner]
+                raise _at(key, f'"{key.value[:80]}" is given twice, first on line {first}.')
+            self._document.lines[inner] = _line(key)
+            value = self._value(next(self._events), inner)
+            if key.value == "<<":
+                merged = _merged(key, value) | merged
+            else:
+                own[key.value] = value
+        return merged | own
+
+    def _count(self, event: Any, values: int, depth: int) -> None:
+        self._values += values
+        self._deepest = max(self._deepest, depth)
+        if depth > MAX_DEPTH:
+            raise _at(event, f"The file nests more than {MAX_DEPTH} levels deep.")
+        if self._values > MAX_VALUES:
+            raise _at(event, f"The file holds more than {MAX_VALUES:,} values, aliases included.")
+
+
+def _merged(key: Any, value: Any) -> dict[str, Any]:
+    sources = value if isinstance(value, list) else [value]
+    if not all(isinstance(source, dict) for source in sources):
+        raise _at(key, "<< takes a mapping, or a list of mappings.")
+    return {name: one for source in reversed(sources) for name, one in source.items()}
+
+
+def _plain_scalar(text: str, path: Path) -> Any:
+    """As YAML 1.2 reads it, so 010 is ten and 1e3 a number; but yes, no, on and off are switches."""
+    if text.lower() in _NULLS:
+        return None
+    key = next((part for part in reversed(path) if not part.isdecimal()), "")
+    if key in _TEXT_KEYS and _JSON_KEY not in path:
+        return text
+    switches = _SWITCHES if _JSON_KEY in path else _WORD_SWITCHES
+    if text.lower() in switches:
+        return switches[text.lower()]
+    if _WHOLE.fullmatch(text):
+        return int(text)
+    return float(text) if len(text) < 100 and _FRACTION.fullmatch(text) else text
+
+
+def _line(event: Any) -> int:
+    return int(event.start_mark.line) + 1
+
+
+def _at(event: Any, message: str) -> Unreadable:
+    return Unreadable(message, _line(event))

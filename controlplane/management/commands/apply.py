@@ -1,0 +1,69 @@
+import json
+import sys
+from collections.abc import Iterator
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+from django.core.management import CommandParser
+
+from controlplane.declared import Outcome, apply_text
+from controlplane.declared.document import MAX_BYTES, text_of
+from controlplane.declared.edits import shown
+from controlplane.management import base
+from tenants.access import CONSOLE
+from tenants.errors import Invalid
+
+
+class Command(base.Command):
+    help = "Create or update tenants and pools from a YAML file."
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument("file", help="the YAML file, or - for standard input")
+        parser.add_argument("--dry-run", action="store_true", help="show the difference only")
+        parser.add_argument(
+            "--force",
+            action="store_true",
+            help="also propose knob values that a change has replaced since they were written",
+        )
+        parser.add_argument("--json", action="store_true", help="print the result as JSON")
+
+    def handle(self, *, file: str, dry_run: bool, force: bool, **options: Any) -> None:
+        source = "Standard input" if file == "-" else file
+        text = text_of(_read(file), source)
+        outcomes = apply_text(text, by=CONSOLE, dry_run=dry_run, force=force, source=source)
+        if options["json"]:
+            results = [asdict(outcome) for outcome in outcomes]
+            self.stdout.write(json.dumps({"dry_run": dry_run, "results": results}))
+            return
+        for outcome in outcomes:
+            self.stdout.write("\n  ".join(_lines(outcome)))
+        if dry_run:
+            self.stdout.write("This was a dry run: nothing was changed.")
+        elif any(outcome.proposed for outcome in outcomes):
+            self.stdout.write("A proposed change takes effect once an operator approves it.")
+
+
+def _read(file: str) -> bytes:
+    try:
+        with sys.stdin.buffer if file == "-" else Path(file).open("rb") as stream:
+            return stream.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise Invalid(f"{file}: {error.strerror}.") from None
+
+
+def _lines(outcome: Outcome) -> Iterator[str]:
+    state = (
+        "updated" if outcome.changed else "changes proposed" if outcome.proposed else "unchanged"
+    )
+    yield f"{outcome.kind} {outcome.slug}: {'created' if outcome.created else state}"
+    for name, step in outcome.changed.items():
+        yield f"{name}: {_step(step)}"
+    for change in outcome.proposed:
+        what = f"proposed as change {change['id']}" if change["id"] else "would be proposed"
+        yield f"{change['knob']}: {_step(change)} ({what})"
+    yield from outcome.notes
+
+
+def _step(step: dict[str, Any]) -> str:
+    return f"{shown(step['from'])} -> {shown(step['to'])}"

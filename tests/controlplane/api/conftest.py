@@ -1,0 +1,12 @@
+import pytest
+
+from controlplane.declared import apply_text
+from tenants.access import CONSOLE
+from tests.callers import DECLARED, Caller
+
+
+@pytest.fixture
+def api(db):
+    """An admin's caller, on the tenants acme and globex and their pool embed."""
+    apply_text(DECLARED, by=CONSOLE)
+    return Caller("admin")

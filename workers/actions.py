@@ -1,0 +1,151 @@
+"""Create, edit and archive pools. Once a pool exists, only a change writes its knobs or model."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from django.conf import settings
+from django.db import transaction
+from django.utils import timezone
+
+from tenants import audit
+from tenants import fields as check
+from tenants.access import Actor, Role
+from tenants.actions import tenant_named
+from tenants.errors import Conflict, Invalid, unknown
+from tenants.models import Tenant
+from workers.billing.prices import price_of, set_pool_price
+from workers.models import Pool
+from workers.placement import check_names, routed_to
+from workers.runtime.spec import checked_model
+from workers.scheduling.knobs import Knobs, checked_knobs
+
+
+def _tenants(value: Any) -> list[Tenant]:
+    if not isinstance(value, list) or not all(isinstance(slug, str) for slug in value):
+        raise ValueError("a list of tenants' slugs, such as [acme]")
+    live = {tenant.slug: tenant for tenant in Tenant.objects.filter(archived_at=None)}
+    try:
+        return [live.get(slug) or tenant_named(slug) for slug in dict.fromkeys(value)]
+    except Invalid as error:
+        raise Invalid(str(error)) from None
+
+
+_EDITABLE: dict[str, check.Check] = {
+    "slug": check.slug,
+    "tenants": _tenants,
+    "usd_per_device_hour": check.optional(check.usd(1_000_000)),
+}
+_FIELDS = _EDITABLE | {
+    "model": lambda value: checked_model(value, settings.MODEL_PATH),
+    "knobs": lambda value: checked_knobs(check.mapping(value)),
+}
+POOL_FIELDS = tuple(_FIELDS)
+
+
+def pool_named(slug: str) -> Pool:
+    """The pool that is not archived and has this slug. Raises Invalid."""
+    pool = Pool.objects.filter(slug=check.checked_field("pool", slug, check.text())).first()
+    if pool is None:
+        known = Pool.objects.filter(archived_at=None).values_list("slug", flat=True)
+        raise Invalid(unknown("pool", slug, known), "pool")
+    if pool.archived_at:
+        raise Invalid(f'Pool "{slug}" is archived.', "pool")
+    return pool
+
+
+def pool_fields(pool: Pool) -> dict[str, Any]:
+    """The pool as the YAML and the API spell it, but for `tuning`."""
+    return {
+        "slug": pool.slug,
+        "tenants": sorted(tenant.slug for tenant in pool.tenants.all()),
+        "usd_per_device_hour": check.usd_text(price_of(pool, timezone.now())),
+        "model": pool.model,
+        "knobs": pool.setting.to_json(),
+    }
+
+
+@transaction.atomic
+def create_pool(fields: Mapping[str, Any], *, by: Actor, check_later: bool = False) -> Pool:
+    """With `check_later`, call `check_new_pool` once the pools that its knobs name exist too."""
+    by.require(Role.ADMIN)
+    given = check.checked(fields, _FIELDS, required=("slug", "tenants", "model"))
+    if taken := Pool.objects.filter(slug=given["slug"]).first():
+        _refuse_archived(taken)
+        raise Conflict(f'There is already a pool "{taken.slug}".')
+    knobs = given.get("knobs", Knobs())
+    pool = Pool.objects.create(slug=given["slug"], model=given["model"], knobs=knobs.to_json())
+    _write(pool, given, by)
+    if not check_later:
+        check_new_pool(pool)
+    audit.record(by, "pool.created", f"pool:{pool.slug}", fields=pool_fields(pool))
+    return pool
+
+
+@transaction.atomic
+def update_pool(pool: Pool, fields: Mapping[str, Any], *, by: Actor) -> Pool:
+    """Set its tenants or its price. Omitted fields stay."""
+    by.require(Role.ADMIN)
+    _lock(pool)
+    _refuse_archived(pool)
+    given = check.checked(fields, _EDITABLE)
+    if given.get("slug", pool.slug) != pool.slug:
+        raise Invalid("A slug cannot be changed: it is part of the pool's address.", "slug")
+    before = pool_fields(pool)
+    _write(pool, given, by)
+    if changed := check.differences(before, pool_fields(pool)):
+        audit.record(by, "pool.updated", f"pool:{pool.slug}", changed=changed)
+    return pool
+
+
+@transaction.atomic
+def archive_pool(pool: Pool, *, by: Actor) -> None:
+    """It stops serving and its replicas end. Its bills stay."""
+    by.require(Role.ADMIN)
+    _lock(pool)
+    if pool.archived_at:
+        return
+    for other in Pool.objects.filter(archived_at=None).exclude(pk=pool.pk):
+        if pool.slug in (*routed_to(other.setting), other.setting.fallback_pool):
+            raise Conflict(
+                f'Pool "{other}" sends requests here. Change its placement or fallback_pool first.'
+            )
+    pool.archived_at = timezone.now()
+    pool.save(update_fields=["archived_at"])
+    audit.record(by, "pool.archived", f"pool:{pool.slug}")
+
+
+@transaction.atomic
+def restore_pool(pool: Pool, *, by: Actor) -> None:
+    """Undo the archiving. It serves again, with the knobs that it had."""
+    by.require(Role.ADMIN)
+    _lock(pool)
+    if pool.archived_at:
+        pool.archived_at = None
+        pool.save(update_fields=["archived_at"])
+        audit.record(by, "pool.restored", f"pool:{pool.slug}")
+
+
+def check_new_pool(pool: Pool) -> None:
+    """Raise Invalid when its knobs name a pool or a tenant that cannot serve."""
+    with check.within("knobs"):
+        check_names(pool.slug, pool.setting, pool.tenants.all(), is_new=True)
+
+
+def _write(pool: Pool, given: dict[str, Any], by: Actor) -> None:
+    if "tenants" in given:
+        pool.tenants.set(given["tenants"])
+    price = given.get("usd_per_device_hour")
+    if price is not None and price != price_of(pool, timezone.now()):
+        set_pool_price(pool, price, by=by)
+
+
+def _lock(pool: Pool) -> None:
+    pool.refresh_from_db(from_queryset=Pool.objects.select_for_update())
+
+
+def _refuse_archived(pool: Pool) -> None:
+    if pool.archived_at:
+        raise Conflict(
+            f'Pool "{pool.slug}" is archived, and keeps its slug for its bills. Choose another '
+            f"slug, or restore it with POST /api/v1/pools/{pool.slug}/restore/."
+        )
