@@ -139,6 +139,8 @@ class Migration(migrations.Migration):
                 ('wanted_replicas', models.PositiveIntegerField()),
                 ('ready_replicas', models.PositiveIntegerField()),
                 ('queue_depth', models.PositiveIntegerField()),
+                ('usable_batch', models.PositiveIntegerField(blank=True, null=True)),
+                ('held_by_cost_cap', models.BooleanField(default=False)),
             ],
         ),
         migrations.CreateModel(
@@ -395,6 +397,8 @@ class Migration(migrations.Migration):
                 ('source', models.CharField(max_length=32)),
                 ('count', models.PositiveIntegerField()),
                 ('packed', models.BinaryField()),
+                ('packed_bytes', models.PositiveIntegerField(default=0)),
+                ('follows_gap', models.BooleanField(default=False)),
                 ('pool', models.ForeignKey(on_delete=django.db.models.deletion.CASCADE, related_name='+', to='workers.pool')),
             ],
             options={
