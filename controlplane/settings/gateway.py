@@ -1,1 +1,21 @@
 """What the gateway accepts."""
+
+from controlplane.settings.variables import count, setting
+
+
+def _grpc_port(text: str) -> int | str:
+    if text.lower() in ("auto", "off"):
+        return text.lower()
+    if not text.isdecimal() or not 0 < int(text) < 65536:
+        raise ValueError(f'"{text}" is not "auto", "off" or a port from 1 to 65535.')
+    return int(text)
+
+
+MAX_BODY_BYTES = setting("MAX_BODY_BYTES", 8 * 2**20, count)
+MAX_INPUTS = setting("MAX_INPUTS", 2048, count)
+MAX_JSON_DEPTH = setting("MAX_JSON_DEPTH", 64, count)
+# The bodies of one tenant's unanswered requests, together.
+MAX_WAITING_MIB = setting("MAX_WAITING_MIB", 256, count)
+GRPC_PORT = setting("GRPC_PORT", "auto", _grpc_port)
+GATEWAY_DRAIN_S = setting("GATEWAY_DRAIN_S", 8, count)
+ARRIVALS_MIB = setting("ARRIVALS_MIB", 64, count)

@@ -14,6 +14,10 @@ class PoolStatus(models.Model):
     wanted_replicas = models.PositiveIntegerField()
     ready_replicas = models.PositiveIntegerField()
     queue_depth = models.PositiveIntegerField()
+    # Set while running out of memory holds batches below `max_batch`.
+    usable_batch = models.PositiveIntegerField(null=True, blank=True)
+    # The load asks for more replicas than a cost cap allows.
+    held_by_cost_cap = models.BooleanField(default=False)
 
 
 class ArrivalChunk(models.Model):
@@ -25,6 +29,9 @@ class ArrivalChunk(models.Model):
     source = models.CharField(max_length=32)
     count = models.PositiveIntegerField()
     packed = models.BinaryField()
+    packed_bytes = models.PositiveIntegerField(default=0)
+    # The arrivals just before these were dropped to save space, so the pool was not idle then.
+    follows_gap = models.BooleanField(default=False)
 
     class Meta:
         constraints = [

@@ -26,7 +26,7 @@ class Demand:
     capacity_per_s: float | None  # Of one replica. None while there is no profile.
     start_up_s: float = 0
     twin_replicas: int | None = None  # Only when it is fresh.
-    affordable_replicas: int | None = None  # What the cost caps allow, above the minimum.
+    affordable_replicas: int | None = None  # What the cost caps allow. The minimum outranks it.
 
 
 def capacity_per_s(profile: Profile, max_batch: int, slo_ms: float, input_size: int = 1) -> float:
@@ -46,6 +46,7 @@ class Autoscaler:
 
     def __init__(self, replicas: int) -> None:
         self.wanted = replicas
+        self.held_by_cost_cap = False
         self._arrived: deque[tuple[float, int]] = deque()  # Times, and the arrivals up to each.
         self._needs: deque[tuple[float, int]] = deque()  # Recent highs of the need, falling.
         self._raised_at_s = -inf
@@ -57,11 +58,13 @@ class Autoscaler:
         need = _need(self._rate_per_s(now_s, demand.arrivals), knobs, demand)
         rise_to = max(ceil(need), demand.twin_replicas or 0)
         keep = min(self.wanted, ceil(need / _SCALE_DOWN_MARGIN))
-        most = min(knobs.max_replicas, demand.affordable_replicas or knobs.max_replicas)
+        affordable = demand.affordable_replicas
+        most = knobs.max_replicas if affordable is None else min(knobs.max_replicas, affordable)
         wanted = self._highest_need(now_s, min(max(rise_to, keep), most), knobs.scale_cooldown_s)
         if now_s - self._raised_at_s < demand.start_up_s:
             wanted = max(wanted, self.wanted)  # Nothing is stopped before it could serve.
         wanted = min(wanted, most)
+        self.held_by_cost_cap = min(rise_to, knobs.max_replicas) > max(most, knobs.min_replicas)
         if wanted > max(self.wanted, knobs.min_replicas):
             self._raised_at_s = now_s
         self.wanted = max(wanted, knobs.min_replicas)

@@ -164,7 +164,7 @@ def _goes_before_a_flood(queue: TenantQueue, pace: Pace) -> bool:
 
 
 def _cannot_wait(queue: TenantQueue, pace: Pace) -> bool:
-    """Whether more waiting makes a request late, given its weight's share of the pool afterwards."""
+    """Whether more waiting makes a request late, given its fair share of the pool afterwards."""
     requests = queue.requests
     too_old_ms = pace.now_ms + _BATCHES_IN_HAND * pace.batch_ms - queue.slo_ms
     step_ms = pace.request_ms * pace.waiting_weight / queue.weight

@@ -9,6 +9,7 @@ from workers.scheduling.overload import Overload
 from workers.scheduling.policies import Pace, Policy, policy_named
 from workers.scheduling.profile import Profile
 from workers.scheduling.queues import Request, TenantQueue, Terms
+from workers.scheduling.routing import timeout_ms
 from workers.scheduling.timing import Timing, padded_size
 
 R = TypeVar("R", bound=Request)
@@ -56,15 +57,20 @@ class Scheduler(Generic[R]):
             self.timing.profile, self.timing.slowdown = profile, 1.0
         self._has_sizes = profile is not None and len(profile.input_sizes) > 1
         self._watermark = knobs.priority_watermark or inf
-        for tenant, terms in tenants.items():
-            queue = self._queues.setdefault(tenant, TenantQueue(len(self._queues)))
-            queue.slo_ms, queue.weight = terms.slo_ms, terms.weight
-        for tenant, queue in self._queues.items():
-            timeout_ms = knobs.tenant_timeouts_ms.get(tenant, knobs.batch_timeout_ms)
-            queue.timeout_ms = max(timeout_ms, knobs.timeout_floor_ms)
+        known = {slug: Terms(q.slo_ms, q.weight) for slug, q in self._queues.items()}
+        for tenant, terms in {**known, **tenants}.items():
+            self.enrol(tenant, terms)
         self._waiting_weight = sum(queue.weight for queue in self._waiting)
         self._policy = None
         self._review()
+
+    def enrol(self, tenant: str, terms: Terms) -> None:
+        """Make room for a further tenant. To change one's terms, use `configure`."""
+        if tenant not in self._queues:
+            self._queues[tenant] = TenantQueue(len(self._queues))
+        queue = self._queues[tenant]
+        queue.slo_ms, queue.weight = terms.slo_ms, terms.weight
+        queue.timeout_ms = timeout_ms(self.knobs, tenant)
 
     def add(self, request: R) -> bool:
         """Queue a request, in order of arrival. False when its tenant's queue is full."""

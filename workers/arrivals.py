@@ -1,0 +1,186 @@
+"""Recorded arrivals: who asked a pool, when, and with an input of what size.
+
+Each pool keeps a bounded amount: the newest, and the busiest and quietest stretches of the last two
+days. A read never joins arrivals across a part that was dropped, since that would look like a lull.
+"""
+
+import zlib
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from datetime import UTC, datetime, timedelta
+from itertools import groupby, pairwise
+from typing import NamedTuple
+
+import msgpack
+import numpy as np
+from django.conf import settings
+from django.db import transaction
+from numpy.typing import NDArray
+
+from workers.models import ArrivalChunk, Pool
+
+_NEWEST_CHUNKS = 3000
+_KEPT_FOR = timedelta(days=2)
+_PART_OF_DAY_S = 6 * 3600
+# A stretch reaches this far to each side of its busiest or quietest chunk.
+_REACH = timedelta(minutes=5)
+_STRETCH_ARRIVALS = 100_000
+
+
+@dataclass(frozen=True)
+class Recorded:
+    """Three columns, in order of time."""
+
+    times_s: NDArray[np.float64]  # Since the epoch.
+    tenants: list[str]
+    sizes: NDArray[np.int64]
+
+    def __len__(self) -> int:
+        return len(self.tenants)
+
+
+class _Entry(NamedTuple):
+    """A chunk without its contents."""
+
+    id: int
+    start: datetime
+    end: datetime
+    arrivals: int
+    packed_bytes: int
+    follows_gap: bool
+
+    @property
+    def rate_per_s(self) -> float:
+        return self.arrivals / max((self.end - self.start).total_seconds(), 1)
+
+
+def read_arrivals(pool: Pool, start: datetime, end: datetime, limit: int) -> Recorded:
+    """The newest `limit` arrivals from `start` up to `end`."""
+    chosen: list[_Entry] = []
+    surely_inside = 0
+    for entry in reversed(_entries(pool.pk, end__gte=start, start__lt=end)):
+        chosen.append(entry)
+        surely_inside += entry.arrivals if entry.end < end else 0
+        if surely_inside >= limit or entry.follows_gap:
+            break
+    found = _read(chosen)
+    first, last = np.searchsorted(found.times_s, [start.timestamp(), end.timestamp()]).tolist()
+    return _part(found, max(first, last - limit), last)
+
+
+def read_stretch(pool: Pool, start: datetime, limit: int, *, busiest: bool) -> Recorded:
+    """Up to ten minutes and `limit` arrivals around the busiest or quietest time since `start`."""
+    entries = _entries(pool.pk, start__gte=start)
+    if not entries:
+        return _read([])
+    centre = (max if busiest else min)(entries, key=lambda entry: entry.rate_per_s)
+    found = _read(_around(centre, entries, limit))
+    inside = np.searchsorted(found.times_s, [centre.start.timestamp(), centre.end.timestamp()])
+    first = max(0, min(int(inside.mean()) - limit // 2, len(found) - limit))
+    return _part(found, first, first + limit)
+
+
+def write_chunk(
+    pool_id: int, source: str, start_s: float, end_s: float, arrivals: Recorded
+) -> None:
+    """Store arrivals, over any earlier version of the chunk that starts at `start_s`."""
+    packed = _pack(arrivals)
+    ArrivalChunk.objects.update_or_create(
+        pool_id=pool_id,
+        source=source,
+        start=datetime.fromtimestamp(start_s, UTC),
+        defaults={
+            "end": datetime.fromtimestamp(end_s, UTC),
+            "count": len(arrivals),
+            "packed": packed,
+            "packed_bytes": len(packed),
+        },
+    )
+
+
+@transaction.atomic
+def thin_out(pool_id: int) -> None:
+    """Bring a pool's arrivals within their bounds."""
+    entries = _entries(pool_id)
+    kept = _worth_keeping(entries, settings.ARRIVALS_MIB * 2**20)
+    after_gaps = [b.id for a, b in pairwise(entries) if a.id not in kept and b.id in kept]
+    ArrivalChunk.objects.filter(pk__in=after_gaps).update(follows_gap=True)
+    ArrivalChunk.objects.filter(pk__in=[e.id for e in entries if e.id not in kept]).delete()
+
+
+def _worth_keeping(entries: Sequence[_Entry], most_bytes: float) -> set[int]:
+    recent = [entry for entry in entries if entry.end > entries[-1].end - _KEPT_FOR]
+    parts = groupby(recent, lambda entry: entry.start.timestamp() // _PART_OF_DAY_S)
+    centres = []
+    for part in [list(part) for _, part in parts][::-1]:
+        centres += [extreme(part, key=lambda entry: entry.rate_per_s) for extreme in (max, min)]
+    stretches = [e for centre in centres for e in _around(centre, recent, _STRETCH_ARRIVALS)]
+    extremes = _within(dict.fromkeys(centres + stretches), most_bytes / 2)
+    room = most_bytes - sum(entry.packed_bytes for entry in extremes)
+    others = [entry for entry in reversed(recent[-_NEWEST_CHUNKS:]) if entry not in extremes]
+    return {entry.id for entry in extremes | _within(others, room)}
+
+
+def _within(entries: Iterable[_Entry], most_bytes: float) -> set[_Entry]:
+    fitting = set()
+    for entry in entries:
+        if (most_bytes := most_bytes - entry.packed_bytes) < 0:
+            break
+        fitting.add(entry)
+    return fitting
+
+
+def _around(centre: _Entry, entries: Sequence[_Entry], limit: int) -> list[_Entry]:
+    """The chunk and its unbroken neighbours, nearest first, until they hold `limit` arrivals."""
+    first = last = entries.index(centre)
+    while first and not entries[first].follows_gap:
+        if entries[first - 1].start < centre.start - _REACH:
+            break
+        first -= 1
+    while last + 1 < len(entries) and not entries[last + 1].follows_gap:
+        if entries[last + 1].start >= centre.start + _REACH:
+            break
+        last += 1
+    chosen = []
+    for entry in sorted(entries[first : last + 1], key=lambda e: abs(e.start - centre.start)):
+        chosen.append(entry)
+        if (limit := limit - entry.arrivals) <= 0:
+            break
+    return chosen
+
+
+def _entries(pool_id: int, **filters: datetime) -> list[_Entry]:
+    chunks = ArrivalChunk.objects.filter(pool_id=pool_id, **filters).order_by("start")
+    columns = ("id", "start", "end", "count", "packed_bytes", "follows_gap")
+    return [_Entry(*row) for row in chunks.values_list(*columns)]
+
+
+def _read(entries: Sequence[_Entry]) -> Recorded:
+    chunks = ArrivalChunk.objects.filter(pk__in=[entry.id for entry in entries]).order_by("start")
+    parts = [_unpack(bytes(packed)) for packed in chunks.values_list("packed", flat=True)]
+    times_s = np.concatenate([np.empty(0), *(part.times_s for part in parts)])
+    sizes = np.concatenate([np.empty(0, np.int64), *(part.sizes for part in parts)])
+    tenants = [tenant for part in parts for tenant in part.tenants]
+    order = np.argsort(times_s, kind="stable")
+    return Recorded(times_s[order], [tenants[place] for place in order.tolist()], sizes[order])
+
+
+def _part(whole: Recorded, first: int, last: int) -> Recorded:
+    return Recorded(whole.times_s[first:last], whole.tenants[first:last], whole.sizes[first:last])
+
+
+def _pack(arrivals: Recorded) -> bytes:
+    """Gaps in microseconds, tenants and sizes. Like bytes are put together, as they pack better."""
+    numbers = {slug: number for number, slug in enumerate(dict.fromkeys(arrivals.tenants))}
+    times_us = np.rint(arrivals.times_s * 1e6).astype(np.int64)
+    owners = np.fromiter(map(numbers.__getitem__, arrivals.tenants), np.int64)
+    columns = np.array([np.diff(times_us, prepend=0), owners, arrivals.sizes], "<i8")
+    planes = columns.view(np.uint8).reshape(-1, 8).T.tobytes()
+    return zlib.compress(msgpack.packb([list(numbers), planes]), 1)
+
+
+def _unpack(packed: bytes) -> Recorded:
+    slugs, planes = msgpack.unpackb(zlib.decompress(packed))
+    columns = np.frombuffer(planes, np.uint8).reshape(8, -1).T.copy().view("<i8")
+    gaps_us, owners, sizes = columns.reshape(3, -1)
+    return Recorded(np.cumsum(gaps_us) / 1e6, [slugs[n] for n in owners.tolist()], sizes)

@@ -1,0 +1,40 @@
+"""Which pool serves a request: placement by weight and input size, and the spill to a fallback."""
+
+from collections.abc import Callable, Mapping, Sequence
+from math import inf
+from typing import Any
+
+from workers.scheduling.knobs import Knobs
+
+
+class Router:
+    """One tenant's routes. Those with the smallest `max_size` that fits share by weight."""
+
+    def __init__(self, routes: Sequence[Mapping[str, Any]]) -> None:
+        self._routes = [(r.get("max_size") or inf, r.get("weight", 1), r["pool"]) for r in routes]
+        self._credits = [0.0] * len(routes)
+
+    def pool_for(self, size: int, can_serve: Callable[[str], bool]) -> str | None:
+        """None when no route that fits can serve. The request then stays where it was sent."""
+        routes, credits = self._routes, self._credits
+        fitting = [n for n, route in enumerate(routes) if size <= route[0] and can_serve(route[2])]
+        if not fitting:
+            return None
+        tightest = min(routes[n][0] for n in fitting)
+        sharing = [n for n in fitting if routes[n][0] == tightest]
+        # Each earns its weight and the richest pays for all, so shares are exact and evenly spread.
+        for n in sharing:
+            credits[n] += routes[n][1]
+        chosen = max(sharing, key=credits.__getitem__)
+        credits[chosen] -= sum(routes[n][1] for n in sharing)
+        return routes[chosen][2]
+
+
+def timeout_ms(knobs: Knobs, tenant: str) -> float:
+    """How long a tenant's request waits for its batch to fill."""
+    return max(knobs.tenant_timeouts_ms.get(tenant, knobs.batch_timeout_ms), knobs.timeout_floor_ms)
+
+
+def may_spill(tenant: str, slo_ms: float, full: Knobs, fallback: Knobs) -> bool:
+    """Never into a throughput pool: one that waits longer, and for more than half of the SLO."""
+    return timeout_ms(fallback, tenant) <= max(timeout_ms(full, tenant), slo_ms / 2)
