@@ -5,7 +5,7 @@ from django.db import models
 from django.utils import timezone
 
 from tenants.models import Tenant
-from workers.scheduling.knobs import Knobs
+from workers.scheduling.knobs import KNOB_NAMES, Knobs
 
 
 class Pool(models.Model):
@@ -41,8 +41,8 @@ class Pool(models.Model):
 
     @property
     def setting(self) -> Knobs:
-        """All the knobs together, typed."""
-        return Knobs(**self.knobs)
+        """A managed pool's knobs, typed. An attached pool may have others too."""
+        return Knobs(**{name: self.knobs[name] for name in KNOB_NAMES if name in self.knobs})
 
     @property
     def model_version(self) -> str:
