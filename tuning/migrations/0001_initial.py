@@ -34,6 +34,14 @@ class Migration(migrations.Migration):
             ],
         ),
         migrations.CreateModel(
+            name='Lease',
+            fields=[
+                ('name', models.CharField(max_length=600, primary_key=True, serialize=False)),
+                ('holder', models.CharField(blank=True, max_length=32)),
+                ('until', models.DateTimeField(default=django.utils.timezone.now)),
+            ],
+        ),
+        migrations.CreateModel(
             name='Tuner',
             fields=[
                 ('pool', models.OneToOneField(on_delete=django.db.models.deletion.CASCADE, primary_key=True, related_name='tuner', serialize=False, to='workers.pool')),
@@ -61,25 +69,6 @@ class Migration(migrations.Migration):
                 ('proposer_may_approve', models.BooleanField(default=True)),
                 ('thresholds', models.JSONField(default=dict)),
             ],
-        ),
-        migrations.CreateModel(
-            name='Study',
-            fields=[
-                ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
-                ('kind', models.CharField(choices=[('fix_first', 'Fix First'), ('what_if', 'What If')], max_length=10)),
-                ('question', models.JSONField(default=dict)),
-                ('state', models.CharField(choices=[('waiting', 'Waiting'), ('running', 'Running'), ('done', 'Done'), ('failed', 'Failed')], default='waiting', max_length=10)),
-                ('progress', models.FloatField(default=0)),
-                ('answer', models.JSONField(null=True)),
-                ('error', models.TextField(blank=True)),
-                ('asked_by', models.CharField(max_length=200)),
-                ('asked_at', models.DateTimeField(default=django.utils.timezone.now)),
-                ('updated_at', models.DateTimeField(default=django.utils.timezone.now)),
-                ('pool', models.ForeignKey(on_delete=django.db.models.deletion.CASCADE, related_name='studies', to='workers.pool')),
-            ],
-            options={
-                'ordering': ['-id'],
-            },
         ),
         migrations.CreateModel(
             name='Change',
@@ -111,7 +100,46 @@ class Migration(migrations.Migration):
             ],
             options={
                 'ordering': ['-id'],
-                'constraints': [models.UniqueConstraint(condition=models.Q(('state__in', ['applying', 'observing', 'rolling_back'])), fields=('pool',), name='one_knob_at_a_time')],
             },
+        ),
+        migrations.CreateModel(
+            name='Study',
+            fields=[
+                ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
+                ('kind', models.CharField(choices=[('fix_first', 'Fix First'), ('what_if', 'What If')], max_length=10)),
+                ('question', models.JSONField(default=dict)),
+                ('state', models.CharField(choices=[('waiting', 'Waiting'), ('running', 'Running'), ('done', 'Done'), ('failed', 'Failed')], default='waiting', max_length=10)),
+                ('progress', models.FloatField(default=0)),
+                ('answer', models.JSONField(null=True)),
+                ('error', models.TextField(blank=True)),
+                ('asked_by', models.CharField(max_length=200)),
+                ('asked_at', models.DateTimeField(default=django.utils.timezone.now)),
+                ('updated_at', models.DateTimeField(default=django.utils.timezone.now)),
+                ('pool', models.ForeignKey(on_delete=django.db.models.deletion.CASCADE, related_name='studies', to='workers.pool')),
+            ],
+            options={
+                'ordering': ['-id'],
+            },
+        ),
+        migrations.CreateModel(
+            name='Write',
+            fields=[
+                ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
+                ('state', models.CharField(max_length=15)),
+                ('by_hand', models.BooleanField()),
+                ('saved', models.JSONField()),
+                ('started_at', models.DateTimeField(default=django.utils.timezone.now)),
+                ('failure', models.TextField(blank=True)),
+                ('failed_at', models.DateTimeField(null=True)),
+                ('change', models.ForeignKey(on_delete=django.db.models.deletion.CASCADE, related_name='writes', to='tuning.change')),
+            ],
+        ),
+        migrations.AddConstraint(
+            model_name='change',
+            constraint=models.UniqueConstraint(condition=models.Q(('state__in', ['applying', 'observing', 'rolling_back'])), fields=('pool',), name='one_knob_at_a_time'),
+        ),
+        migrations.AddConstraint(
+            model_name='write',
+            constraint=models.UniqueConstraint(fields=('change', 'state'), name='one_write_each_way'),
         ),
     ]
