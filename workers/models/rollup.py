@@ -63,6 +63,9 @@ class Rollup(models.Model):
 class TrafficRollup(Rollup):
     answered = models.BigIntegerField()
     on_time = models.BigIntegerField()
+    counted = models.BigIntegerField()
+    untimed = models.BigIntegerField()
+    untimed_us = models.BigIntegerField()
     failed = models.BigIntegerField()
     shed = models.BigIntegerField()
     queue_full = models.BigIntegerField()

@@ -1,7 +1,7 @@
 from typing import Any
 
 from django.db import models
-from django.db.models.signals import m2m_changed, post_save
+from django.db.models.signals import m2m_changed
 from django.dispatch import receiver
 from django.utils import timezone
 
@@ -25,7 +25,7 @@ class SoleTenant(models.Model):
 
     @classmethod
     def note(cls, pool: Pool) -> None:
-        members = list(pool.tenants.filter(archived_at=None).values_list("pk", flat=True)[:2])
+        members = list(pool.tenants.values_list("pk", flat=True)[:2])
         sole = members[0] if len(members) == 1 else None
         earlier = cls.objects.filter(pool=pool)
         last = earlier.last()
@@ -36,7 +36,7 @@ class SoleTenant(models.Model):
         cls.objects.create(pool=pool, tenant_id=sole, starts_at=timezone.now())
 
 
-# Signals, so that no way of editing a pool's tenants can move past idle time to another tenant.
+# A signal, so that no way of editing a pool's tenants can move past idle time to another tenant.
 @receiver(m2m_changed, sender=Pool.tenants.through)
 def _tenants_changed(instance: Pool | Tenant, action: str, pk_set: Any, **_: Any) -> None:
     if not action.startswith("post_"):
@@ -47,10 +47,3 @@ def _tenants_changed(instance: Pool | Tenant, action: str, pk_set: Any, **_: Any
     # Clearing a tenant's pools does not say which they were.
     for pool in Pool.objects.all() if pk_set is None else Pool.objects.filter(pk__in=pk_set):
         SoleTenant.note(pool)
-
-
-@receiver(post_save, sender=Tenant)
-def _tenant_saved(instance: Tenant, created: bool, **_: Any) -> None:
-    if not created:
-        for pool in instance.pools.all():
-            SoleTenant.note(pool)

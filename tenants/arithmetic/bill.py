@@ -1,0 +1,113 @@
+"""The bill, from holds and prices, and its split among tenants. Times are whole microseconds."""
+
+from bisect import bisect_left, bisect_right
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from typing import Generic, TypeVar
+
+from tenants.arithmetic.money import apportion
+
+T = TypeVar("T")
+
+HOUR_US = 3_600_000_000
+
+
+class Dated(Generic[T]):
+    """A value that changes at set times. Of two set at the same time, the later one holds."""
+
+    def __init__(self, changes: Iterable[tuple[int, T]] = ()) -> None:
+        ordered = sorted(changes, key=lambda change: change[0])
+        self.times_us = [at_us for at_us, _ in ordered]
+        self._values = [value for _, value in ordered]
+
+    def at(self, at_us: int) -> T | None:
+        index = bisect_right(self.times_us, at_us)
+        return self._values[index - 1] if index else None
+
+
+@dataclass(frozen=True)
+class Held:
+    pool: int
+    device: str
+    device_type: str
+    start_us: int
+    end_us: int
+
+
+@dataclass(frozen=True)
+class Tariff:
+    """Prices in nusd per device-hour. A pool's own comes before its device type's."""
+
+    by_pool: Mapping[int, Dated[int | None]]
+    by_type: Mapping[str, Dated[int | None]]
+
+    def price(self, pool: int, device_type: str, at_us: int) -> int | None:
+        prices = (dated.at(at_us) for dated in self._of(pool, device_type))
+        return next((price for price in prices if price is not None), None)
+
+    def changes_us(self, pool: int, device_type: str) -> list[int]:
+        return [at_us for dated in self._of(pool, device_type) for at_us in dated.times_us]
+
+    def _of(self, pool: int, device_type: str) -> list[Dated[int | None]]:
+        return [d for d in (self.by_pool.get(pool), self.by_type.get(device_type)) if d]
+
+
+@dataclass(frozen=True)
+class Segment:
+    """A stretch of one hold in which its price, and the number that share its device, stay."""
+
+    pool: int
+    start_us: int
+    end_us: int
+    nusd_per_hour: int | None
+    sharers: int
+
+    def nusd(self, start_us: int, end_us: int) -> int:
+        # A difference of running totals, so that a stretch costs the same however it is cut.
+        price, per = self.nusd_per_hour or 0, HOUR_US * self.sharers
+        return price * end_us // per - price * start_us // per
+
+
+def segments(holds: Iterable[Held], tariff: Tariff) -> Iterator[Segment]:
+    by_device = defaultdict(list)
+    for hold in holds:
+        if hold.start_us < hold.end_us:
+            by_device[hold.device].append(hold)
+    for neighbours in by_device.values():
+        starts = sorted(hold.start_us for hold in neighbours)
+        ends = sorted(hold.end_us for hold in neighbours)
+        edges = sorted({*starts, *ends})
+        for hold in neighbours:
+            prices = sorted(tariff.changes_us(hold.pool, hold.device_type))
+            cuts = {*within(edges, hold.start_us, hold.end_us), hold.start_us, hold.end_us}
+            cuts.update(within(prices, hold.start_us, hold.end_us))
+            for start_us, end_us in pairwise(sorted(cuts)):
+                sharers = bisect_right(starts, start_us) - bisect_right(ends, start_us)
+                price = tariff.price(hold.pool, hold.device_type, start_us)
+                yield Segment(hold.pool, start_us, end_us, price, sharers)
+
+
+def within(ordered: Sequence[int], after: int, before: int) -> Sequence[int]:
+    return ordered[bisect_right(ordered, after) : bisect_left(ordered, before)]
+
+
+def split(bill_nusd: int, held_us: int, device_us: Mapping[int, int]) -> tuple[dict[int, int], int]:
+    """Each tenant's compute cost, and the idle rest, which is never negative.
+
+    A batch can end after its hold's last heartbeat. The tenants then share the bill there is.
+    """
+    busy_us = sum(device_us.values())
+    busy_nusd = bill_nusd * min(busy_us, held_us) // held_us if held_us else 0
+    return apportion(busy_nusd, dict(sorted(device_us.items()))), bill_nusd - busy_nusd
+
+
+def part(amount: int, active_us: tuple[int, int], start_us: int, end_us: int) -> int:
+    """How much of `amount`, spread evenly over `active_us`, falls from `start_us` to `end_us`."""
+    first_us, last_us = active_us
+
+    def before(at_us: int) -> int:
+        return amount * (min(max(at_us, first_us), last_us) - first_us) // (last_us - first_us)
+
+    return before(end_us) - before(start_us)

@@ -1,0 +1,135 @@
+"""Who costs what. Tenants plus idle equal the bill exactly, over any range."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from datetime import datetime
+from decimal import Decimal
+
+from django.conf import settings
+from django.utils import timezone
+
+from tenants import fields as check
+from tenants.arithmetic.money import usd
+from tenants.arithmetic.periods import day_of, month_bounds
+from tenants.models import Tenant
+from workers.billing.metering import SPEND
+from workers.history.measure import Scope
+from workers.history.queries import ids
+from workers.history.reading import Reader, Series, consistently
+from workers.history.tiers import MINUTE_S
+from workers.history.totals import UNATTRIBUTED, WHOLE_POOL, Spend
+from workers.models import BillingSettings, Pool
+
+Idle = BillingSettings.Idle
+
+
+@dataclass(frozen=True)
+class Costs:
+    """`total` and `idle_usd` are always of whole pools, whichever tenants were asked for."""
+
+    total: Spend
+    # By id. One with no work and no cost in the range is left out.
+    tenants: dict[int, Spend]
+    pools: dict[int, Spend]
+    # All of the bill that is on no tenant, and the part of it that is work with no known tenant.
+    idle_usd: Decimal
+    unattributed_usd: Decimal
+
+    @property
+    def total_usd(self) -> Decimal:
+        return self.total.usd
+
+
+def month_of(at: datetime | None = None) -> tuple[datetime, datetime]:
+    """The bounds of the month that `at` lies in, in the installation's time zone."""
+    zone = settings.BILLING_ZONE
+    return month_bounds(day_of(at or timezone.now(), zone), zone)
+
+
+def costs(
+    start: datetime,
+    end: datetime,
+    *,
+    pool: Pool | None = None,
+    tenants: Iterable[Tenant] | None = None,
+    idle: str | None = None,
+) -> Costs:
+    """From `start`, inclusive, to `end`. `idle` overrides how shared idle cost is spread."""
+    rule, wanted = idle_rule(idle), ids(tenants)
+    keys = None if wanted is None else wanted | {UNATTRIBUTED, WHOLE_POOL}
+
+    def read(reader: Reader) -> dict[tuple[int, ...], Spend]:
+        return reader.totals(SPEND, start, end, Scope(ids(pool), keys), ["pool_id", "tenant_key"])
+
+    by_pool: dict[int, dict[int, Spend]] = defaultdict(dict)
+    for (pool_id, tenant), spend in consistently(read).items():
+        by_pool[pool_id][tenant] = spend
+    pools, by_tenant, idle_nusd, unattributed_nusd = {}, defaultdict(Spend), 0, 0
+    for pool_id, spends in by_pool.items():
+        pools[pool_id] = whole = spends.pop(WHOLE_POOL, None) or Spend.of(*spends.values())
+        rest = spends.pop(UNATTRIBUTED, Spend())
+        unattributed_nusd += rest.compute_nusd + rest.retry_nusd
+        shares = spread(whole, spends, rule)
+        if keys is None:
+            idle_nusd += rest.nusd - sum(shares.values())
+        else:
+            others = Spend.of(whole)
+            others.add(rest, -1)
+            idle_nusd += rest.nusd - spread(whole, {0: others}, rule)[0]
+        for tenant, spend in spends.items():
+            by_tenant[tenant].add(spend)
+            by_tenant[tenant].shared_idle_nusd += shares[tenant]
+    total = Spend.of(*pools.values())
+    return Costs(total, dict(by_tenant), pools, usd(idle_nusd), usd(unattributed_nusd))
+
+
+def idle_rule(idle: str | None = None) -> str:
+    rule = idle or BillingSettings.current().idle
+    return check.checked_field("idle", rule, check.one_of("idle rule", Idle.values))
+
+
+def spread(whole: Spend, tenants: Mapping[int, Spend], rule: str) -> dict[int, int]:
+    """Each tenant's part of a pool's shared idle cost.
+
+    Parts are rounded down, so that a tenant's is the same whoever else is asked for. What that
+    leaves, under a billionth of a dollar each, stays idle.
+    """
+
+    def weight(spend: Spend) -> int:
+        return {Idle.BY_COMPUTE: spend.device_us, Idle.BY_REQUESTS: spend.requests}.get(
+            Idle(rule), 0
+        )
+
+    everyone = max(weight(whole), 1)
+    return {key: whole.shared_idle_nusd * weight(one) // everyone for key, one in tenants.items()}
+
+
+@dataclass(frozen=True)
+class CostSeries:
+    """Spend step by step, with shared idle cost always apart: it is in `total` alone."""
+
+    total: Series[Spend]
+    tenants: dict[int, Series[Spend]]
+
+
+def cost_series(
+    start: datetime,
+    end: datetime,
+    *,
+    pool: Pool | None = None,
+    tenants: Iterable[Tenant] = (),
+    step_s: int | None = None,
+) -> CostSeries:
+    """Steps are a minute or longer. One in which no device was held and no work done is None."""
+    wanted = frozenset(tenant.pk for tenant in tenants)
+    scope = Scope(ids(pool), wanted | {WHOLE_POOL})
+
+    def read(reader: Reader) -> CostSeries:
+        steps = reader.steps(start, end, step_s, least_s=MINUTE_S)
+        found = reader.stepped(SPEND, steps, scope, ["tenant_key"])
+        total = found[(WHOLE_POOL,)]
+        each = {t: steps.series({at_s: Spend() for at_s in total} | found[(t,)]) for t in wanted}
+        return CostSeries(steps.series(total), each)
+
+    return consistently(read)

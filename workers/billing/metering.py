@@ -1,0 +1,160 @@
+"""The measure of spend: holds and prices make the bill, and windows split it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+from itertools import pairwise
+
+from django.db.models import Q
+
+from tenants.arithmetic.bill import Dated, Held, Tariff, part, segments, split, within
+from tenants.arithmetic.money import to_nusd
+from workers.history.measure import Key, Measure, Scope, any_of
+from workers.history.tiers import MINUTE_S, Stretch, moment
+from workers.history.totals import UNATTRIBUTED, Spend
+from workers.models import FailurePrice, Hold, Price, SoleTenant, SpendRollup, TenantWindow
+
+_EPOCH = datetime.fromtimestamp(0, UTC)
+_SECOND_US = 1_000_000
+_MINUTE_US = MINUTE_S * _SECOND_US
+_WORK = ("answered", "bulk_rows", "failed", "device_us", "retry_us")
+
+# What was held and done in one piece of a pool's time, by tenant. The bill starts as idle.
+Piece = dict[int, Spend]
+
+
+def microseconds(at: datetime) -> int:
+    return (at - _EPOCH) // timedelta(microseconds=1)
+
+
+def tariff() -> Tariff:
+    by_pool, by_type = defaultdict(list), defaultdict(list)
+    for price in Price.objects.all():
+        amount = price.usd_per_device_hour
+        change = (microseconds(price.starts_at), None if amount is None else to_nusd(amount))
+        (by_pool[price.pool_id] if price.pool_id else by_type[price.device_type]).append(change)
+    return Tariff(
+        {pool: Dated(changes) for pool, changes in by_pool.items()},
+        {device_type: Dated(changes) for device_type, changes in by_type.items()},
+    )
+
+
+class Meter:
+    """Splits the bill piece by piece. A piece is a minute, cut where a price or a payer changes."""
+
+    def __init__(self, scope: Scope, stretches: Sequence[Stretch], *, cut: bool = True) -> None:
+        """Without `cut`, one stretch is one piece: all that can be done where windows expired."""
+        self._stretches = stretches
+        self._stretches_us = [
+            (microseconds(moment(a)), microseconds(moment(b))) for a, b in stretches
+        ]
+        self._scope = scope
+        self._cuts = cut
+        self._tariff = tariff()
+        self._sole_tenants = _sole_tenants()
+        self._failure_price = Dated(
+            (microseconds(p.starts_at), to_nusd(p.usd)) for p in FailurePrice.objects.all()
+        )
+        dated = [*self._tariff.by_pool.values(), *self._tariff.by_type.values()]
+        dated += [*self._sole_tenants.values(), self._failure_price]
+        self._cuts_us = sorted({at_us for one in dated for at_us in one.times_us})
+        self._pieces: dict[tuple[int, int], Piece] = defaultdict(lambda: defaultdict(Spend))
+
+    def add_holds(self) -> None:
+        overlap = [Q(start__lt=moment(b), end__gt=moment(a)) for a, b in self._stretches]
+        # Other pools' holds are read too: they may share a device.
+        holds = [
+            Held(h.pool_id, h.device, h.device_type, microseconds(h.start), microseconds(h.end))
+            for h in Hold.objects.filter(any_of(overlap))
+        ]
+        for segment in segments(holds, self._tariff):
+            if self._scope.pools is None or segment.pool in self._scope.pools:
+                for start_us, end_us in self._cut(segment.start_us, segment.end_us):
+                    spend = self._piece(segment.pool, start_us)[UNATTRIBUTED]
+                    spend.held_us += end_us - start_us
+                    spend.unpriced_us += (end_us - start_us) * (segment.nusd_per_hour is None)
+                    spend.shared_idle_nusd += segment.nusd(start_us, end_us)
+
+    def add_windows(self) -> None:
+        # A tenant's share depends on the others', and a window may begin before a stretch does.
+        widened = [(a // MINUTE_S * MINUTE_S, b) for a, b in self._stretches]
+        windows = replace(self._scope, tenants=None).windows(TenantWindow.objects.all(), widened)
+        head = ("pool", "tenant", "start", "span_s", "active_from_s", "active_to_s", "estimated")
+        for pool, tenant, start, span_s, from_s, to_s, estimated, *work in windows.values_list(
+            *head, *_WORK
+        ):
+            active_us = _active_us(microseconds(start), span_s, from_s, to_s)
+            for start_us, end_us in self._cut(*active_us):
+                totals = vars(self._piece(pool, start_us)[tenant or UNATTRIBUTED])
+                whole = (start_us, end_us) == active_us
+                for name, amount in zip(_WORK, work, strict=True):
+                    totals[name] += amount if whole else part(amount, active_us, start_us, end_us)
+                totals["estimated"] += estimated
+
+    def add_work(self, key: Key, done: Spend) -> None:
+        """Work that only a roll-up still knows of."""
+        work = Spend(done.estimated, **{name: getattr(done, name) for name in _WORK})
+        self._piece(key.pool_id, key.start_s * _SECOND_US)[key.tenant_key].add(work)
+
+    def spends(self) -> Iterator[tuple[Key, Spend]]:
+        for (pool, start_us), piece in self._pieces.items():
+            sole = self._sole_tenants.get(pool, Dated()).at(start_us)
+            _charge(piece, sole, self._failure_price.at(start_us) or 0)
+            for tenant, spend in piece.items():
+                yield Key(pool, tenant, start_us // _SECOND_US), spend
+
+    def _cut(self, start_us: int, end_us: int) -> Iterator[tuple[int, int]]:
+        """The parts of this time that lie in the stretches, each within one piece."""
+        for first_us, last_us in self._stretches_us:
+            a, b = max(start_us, first_us), min(end_us, last_us)
+            if a < b:
+                grid = range(a - a % _MINUTE_US + _MINUTE_US, b, _MINUTE_US)
+                yield from pairwise(sorted({a, b, *grid, *within(self._cuts_us, a, b)}))
+
+    def _piece(self, pool: int, at_us: int) -> Piece:
+        if not self._cuts:
+            return self._pieces[pool, self._stretches_us[0][0]]
+        start_us = at_us - at_us % _MINUTE_US
+        cuts_us = within(self._cuts_us, start_us, at_us + 1)
+        return self._pieces[pool, cuts_us[-1] if cuts_us else start_us]
+
+
+def _charge(piece: Piece, sole_tenant: int | None, failure_nusd: int) -> None:
+    """Move the cost of the tenants' work out of idle and onto them."""
+    rest = piece[UNATTRIBUTED]
+    work_us = {tenant: spend.device_us for tenant, spend in piece.items()}
+    costs, rest.shared_idle_nusd = split(rest.shared_idle_nusd, rest.held_us, work_us)
+    for tenant, nusd in costs.items():
+        spend = piece[tenant]
+        spend.retry_nusd = nusd * min(spend.retry_us, spend.device_us) // max(spend.device_us, 1)
+        spend.compute_nusd = nusd - spend.retry_nusd
+        spend.failure_nusd = spend.failed * failure_nusd
+    if sole_tenant:
+        piece[sole_tenant].own_idle_nusd, rest.shared_idle_nusd = rest.shared_idle_nusd, 0
+
+
+def _active_us(
+    start_us: int, span_s: int, from_s: float | None, to_s: float | None
+) -> tuple[int, int]:
+    span_us = span_s * _SECOND_US
+    first_us = min(max(round((from_s or 0) * _SECOND_US), 0), span_us - 1)
+    last_us = span_us if to_s is None else min(max(round(to_s * _SECOND_US), first_us + 1), span_us)
+    return start_us + first_us, start_us + last_us
+
+
+def _sole_tenants() -> dict[int, Dated[int | None]]:
+    changes: dict[int, list[tuple[int, int | None]]] = defaultdict(list)
+    for pool, tenant, starts_at in SoleTenant.objects.values_list("pool", "tenant", "starts_at"):
+        changes[pool].append((microseconds(starts_at) if changes[pool] else 0, tenant))
+    return {pool: Dated(some) for pool, some in changes.items()}
+
+
+def _from_windows(scope: Scope, stretches: Sequence[Stretch]) -> Iterator[tuple[Key, Spend]]:
+    meter = Meter(scope, stretches)
+    meter.add_holds()
+    meter.add_windows()
+    return meter.spends()
+
+
+SPEND = Measure(Spend, SpendRollup, _from_windows, summed_by_pool=True)

@@ -1,0 +1,24 @@
+"""The periodic work behind history and costs."""
+
+from django.utils import timezone
+
+from workers.billing.standings import refresh_standings
+from workers.history.expiry import expire, follow_time_zone
+from workers.history.rolling import roll_up
+from workers.periodic import periodic
+
+
+@periodic(10, "work")
+def roll_history() -> None:
+    follow_time_zone()
+    roll_up(timezone.now(), for_s=8)
+
+
+@periodic(10, "work")
+def update_standings() -> None:
+    refresh_standings(timezone.now())
+
+
+@periodic(900, "work")
+def expire_history() -> None:
+    expire(timezone.now())
