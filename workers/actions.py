@@ -1,6 +1,7 @@
 """Create, edit and archive pools. Once a pool exists, only a change writes its knobs or model."""
 
 from collections.abc import Mapping
+from decimal import Decimal
 from typing import Any
 
 from django.conf import settings
@@ -13,11 +14,13 @@ from tenants.access import Actor, Role
 from tenants.actions import tenant_named
 from tenants.errors import Conflict, Invalid, unknown
 from tenants.models import Tenant
-from workers.billing.prices import price_of, set_pool_price
-from workers.models import Pool
+from workers.billing.prices import prices_of, set_pool_price
+from workers.models import Pool, StoredProfile
 from workers.placement import check_names, routed_to
+from workers.profiles import request_reprofile, store_profile, stored_profile_of
 from workers.runtime.spec import checked_model
 from workers.scheduling.knobs import Knobs, checked_knobs
+from workers.scheduling.profile import Profile
 
 
 def _tenants(value: Any) -> list[Tenant]:
@@ -33,7 +36,7 @@ def _tenants(value: Any) -> list[Tenant]:
 _EDITABLE: dict[str, check.Check] = {
     "slug": check.slug,
     "tenants": _tenants,
-    "usd_per_device_hour": check.optional(check.usd(1_000_000)),
+    "usd_per_device_hour": check.optional(check.usd(100_000)),
 }
 _FIELDS = _EDITABLE | {
     "model": lambda value: checked_model(value, settings.MODEL_PATH),
@@ -53,12 +56,25 @@ def pool_named(slug: str) -> Pool:
     return pool
 
 
+def profile_named(pool: Pool, device_type: str | None = None) -> StoredProfile:
+    """The profile of the pool's model on `device_type`, or the one in use. Raises Conflict."""
+    rows = pool.profiles.filter(model_version=pool.model_version)
+    stored = (
+        rows.filter(device_type=device_type).first() if device_type else stored_profile_of(pool)
+    )
+    if stored is None and (known := rows.values_list("device_type", flat=True)):
+        raise Conflict(unknown("device type", device_type, known))
+    if stored is None:
+        raise Conflict(f'Pool "{pool}" has no profile yet. Its first replica measures one.')
+    return stored
+
+
 def pool_fields(pool: Pool) -> dict[str, Any]:
     """The pool as the YAML and the API spell it, but for `tuning`."""
     return {
         "slug": pool.slug,
         "tenants": sorted(tenant.slug for tenant in pool.tenants.all()),
-        "usd_per_device_hour": check.usd_text(price_of(pool, timezone.now())),
+        "usd_per_device_hour": check.usd_text(_own_price(pool)),
         "model": pool.model,
         "knobs": pool.setting.to_json(),
     }
@@ -125,6 +141,31 @@ def restore_pool(pool: Pool, *, by: Actor) -> None:
         audit.record(by, "pool.restored", f"pool:{pool.slug}")
 
 
+@transaction.atomic
+def import_profile(
+    pool: Pool, profile: Profile, *, by: Actor, device_type: str | None = None
+) -> StoredProfile:
+    """Store it for the pool's model on `device_type`: by default, that of the profile in use."""
+    by.require(Role.ADMIN)
+    in_use = stored_profile_of(pool)
+    name = device_type or (in_use.device_type if in_use else "")
+    if not (name := check.checked_field("device_type", name, check.text(100))):
+        raise Invalid(
+            f'Pool "{pool}" has no profile yet, so name the device type of this one.', "device_type"
+        )
+    stored = store_profile(pool, profile, device_type=name, origin=StoredProfile.Origin.IMPORTED)
+    audit.record(by, "profile.imported", f"pool:{pool}", device_type=name)
+    return stored
+
+
+@transaction.atomic
+def measure_again(pool: Pool, *, by: Actor) -> None:
+    """Have a replica measure the pool's profile again. An imported one is left as it is."""
+    by.require(Role.OPERATOR)
+    request_reprofile(pool)
+    audit.record(by, "profile.requested", f"pool:{pool}")
+
+
 def check_new_pool(pool: Pool) -> None:
     """Raise Invalid when its knobs name a pool or a tenant that cannot serve."""
     with check.within("knobs"):
@@ -134,9 +175,14 @@ def check_new_pool(pool: Pool) -> None:
 def _write(pool: Pool, given: dict[str, Any], by: Actor) -> None:
     if "tenants" in given:
         pool.tenants.set(given["tenants"])
-    price = given.get("usd_per_device_hour")
-    if price is not None and price != price_of(pool, timezone.now()):
-        set_pool_price(pool, price, by=by)
+    if "usd_per_device_hour" in given and given["usd_per_device_hour"] != _own_price(pool):
+        set_pool_price(pool, given["usd_per_device_hour"], by=by)
+
+
+def _own_price(pool: Pool) -> Decimal | None:
+    """Not its device type's, which an exported file would otherwise pin to the pool."""
+    price = prices_of([pool]).get(pool.pk)
+    return price.usd_per_device_hour if price and price.pool_id else None
 
 
 def _lock(pool: Pool) -> None:

@@ -57,8 +57,8 @@ class Routes(GenericViewSet):
         try:
             return super().get_object()
         except Http404:
-            name = self.kwargs[self.lookup_field]
-            raise Http404(f'There is no {str(self.basename).replace("-", " ")} "{name}".') from None
+            kind = self.get_queryset().model._meta.verbose_name
+            raise Http404(f'There is no {kind} "{self.kwargs[self.lookup_field]}".') from None
 
     def body(self, kind: type[serializers.Serializer]) -> dict[str, Any]:
         return _validated(kind(data=self.request.data, partial=self.request.method == "PATCH"))

@@ -19,6 +19,13 @@ class Text(serializers.CharField):
         return super().to_internal_value(data) if isinstance(data, str) else self.fail("invalid")
 
 
+class Switch(serializers.BooleanField):
+    """true or false alone: DRF would take 1 and "yes" too."""
+
+    def to_internal_value(self, data: Any) -> bool:
+        return data if isinstance(data, bool) else self.fail("invalid")
+
+
 class Slug(serializers.RegexField):
     def __init__(self, **options: Any) -> None:
         super().__init__(f"^{SLUG}$", **options)

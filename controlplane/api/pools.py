@@ -13,9 +13,11 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from controlplane.api.archives import ARCHIVED, ArchivingRoutes
+from controlplane.api.base import Routes
 from controlplane.api.fields import Moment, Slug, Usd
 from controlplane.declared import declared_pool, save_pool
 from tenants.errors import Invalid
+from tenants.fields import SLUG
 from tuning.models import Mode
 from workers import actions
 from workers.models import Pool
@@ -115,3 +117,12 @@ class PoolRoutes(ArchivingRoutes):
         pool = self.get_object()
         actions.restore_pool(pool, by=self.actor)
         return self.show(pool)
+
+
+class PoolPartRoutes(Routes):
+    """The base of routes under `pools/{slug}/`."""
+
+    lookup_field = "slug"
+    lookup_value_regex = SLUG
+    queryset = Pool.objects.filter(archived_at=None)
+    filter_backends = []

@@ -15,6 +15,7 @@ from controlplane.api.base import Input, Routes
 from controlplane.api.fields import Moment, Slug, Text, Usd
 from tenants import actions
 from tenants.access import Role
+from tenants.fields import SLUG
 from tenants.models import InferenceKey, Tenant
 from tenants.scopes import visible_keys, visible_tenants
 
@@ -76,6 +77,19 @@ class TenantRoutes(ArchivingRoutes):
         tenant = self.get_object()
         actions.restore_tenant(tenant, by=self.actor)
         return self.show(tenant)
+
+
+class TenantPartRoutes(Routes):
+    """The base of routes under `tenants/{slug}/`. An archived tenant's figures stay readable."""
+
+    reads = Role.TENANT
+    lookup_field = "slug"
+    lookup_value_regex = SLUG
+    queryset = Tenant.objects.none()
+    filter_backends = []
+
+    def get_queryset(self) -> QuerySet[Tenant]:
+        return visible_tenants(self.actor)
 
 
 class CredentialSerializer(Input):

@@ -1,19 +1,45 @@
 from django.urls import path, re_path
 from rest_framework.routers import SimpleRouter
 
-from controlplane.api import changes, declared, errors, people, pools, reference, tenants
+from controlplane.api import (
+    changes,
+    costs,
+    declared,
+    errors,
+    people,
+    pools,
+    profiles,
+    reference,
+    replicas,
+    tenants,
+    tuner,
+    windows,
+)
 
 app_name = "api"
 
+_ROUTES = [
+    ("tenants", tenants.TenantRoutes),
+    ("tenants", windows.TenantWindowRoutes),
+    ("keys", tenants.KeyRoutes),
+    ("pools", pools.PoolRoutes),
+    ("pools", tuner.TunerRoutes),
+    ("pools", replicas.ReplicaRoutes),
+    ("pools", profiles.ProfileRoutes),
+    ("pools", windows.PoolWindowRoutes),
+    ("hosts", replicas.HostRoutes),
+    ("", tuner.TuningSettingsRoutes),
+    ("", costs.CostRoutes),
+    ("changes", changes.ChangeRoutes),
+    ("users", people.UserRoutes),
+    ("tokens", people.TokenRoutes),
+    ("audit", people.AuditRoutes),
+    ("", declared.DeclaredRoutes),
+]
+
 router = SimpleRouter()
-router.register("tenants", tenants.TenantRoutes, "tenant")
-router.register("keys", tenants.KeyRoutes, "key")
-router.register("pools", pools.PoolRoutes, "pool")
-router.register("changes", changes.ChangeRoutes, "change")
-router.register("users", people.UserRoutes, "user")
-router.register("tokens", people.TokenRoutes, "token")
-router.register("audit", people.AuditRoutes, "audit-entry")
-router.register("", declared.DeclaredRoutes, "declared")
+for prefix, routes in _ROUTES:
+    router.register(prefix, routes, routes.__name__)
 
 urlpatterns = [
     *router.urls,

@@ -90,9 +90,7 @@ class _Reader:
             if isinstance(event, yaml.NodeEvent):
                 value = self._value(event, ())
                 if value is not None and self._document.value is not None:
-                    raise _at(
-                        event, "A second document starts here. Merge the two, or split the file."
-                    )
+                    raise _at(event, "A second document starts here. A file holds one.")
                 self._document.value = self._document.value if value is None else value
         return self._document
 

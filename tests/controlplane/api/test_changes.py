@@ -1,7 +1,8 @@
 import pytest
+from django.utils import timezone
 
 from tests.callers import MODEL, Caller, answer, error
-from tuning.models import Change
+from tuning.models import Change, Tuner
 
 
 @pytest.fixture
@@ -69,6 +70,7 @@ def test_approval_waits_for_the_other_change_and_the_cooldown_unless_waived(ops)
     error(ops.post(f"changes/{first}/approve/"), 409)
     assert "one knob at a time" in error(ops.post(f"changes/{second}/approve/"), 409)["message"]
     reach(first, "kept")
+    Tuner.objects.update(knob_written_at=timezone.now())
     assert "Cooling down" in error(ops.post(f"changes/{second}/approve/"), 409)["message"]
     error(ops.post(f"changes/{second}/approve/", {"waive": " "}), 409)
     error(ops.post(f"changes/{second}/approve/", {"waive": 0}), 400)

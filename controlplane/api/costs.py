@@ -1,0 +1,108 @@
+"""Who costs what."""
+
+from typing import Any
+
+from drf_spectacular.utils import extend_schema
+from rest_framework import serializers
+from rest_framework.decorators import action
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from controlplane.api.base import Routes
+from controlplane.api.fields import FromTo, Moment, Slug, Usd
+from controlplane.api.periods import PeriodQuery, this_month_unless
+from tenants.access import Role
+from tenants.errors import Invalid, unknown
+from tenants.scopes import visible_tenants
+from workers.billing.costs import Costs, costs
+from workers.history import Spend
+from workers.models import BillingSettings, Pool
+
+
+class SpendSerializer(serializers.Serializer):
+    requests = serializers.IntegerField(help_text="Answered ones, and rows of bulk jobs.")
+    bulk_rows = serializers.IntegerField()
+    usd = Usd()
+    usd_per_1000 = Usd(allow_null=True)
+    compute_usd_per_1000 = Usd(allow_null=True, help_text="Without idle time and retries.")
+    estimated = serializers.BooleanField()
+
+
+class TenantCostSerializer(SpendSerializer):
+    tenant = Slug()
+
+
+class PoolCostSerializer(SpendSerializer):
+    pool = Slug()
+
+
+class CostsSerializer(FromTo):
+    from_ = Moment()
+    to = Moment()
+    total_usd = Usd(help_text="Exactly `idle_usd` plus each tenant's `usd`.")
+    idle_usd = Usd(help_text="All of the bill that is on no tenant.")
+    unattributed_usd = Usd(help_text="The part of `idle_usd` that is work with no known tenant.")
+    unpriced_device_s = serializers.FloatField(help_text="Device time that had no price.")
+    tenants = TenantCostSerializer(many=True)
+    pools = PoolCostSerializer(many=True)
+
+
+class CostQuery(PeriodQuery):
+    pool = serializers.CharField(required=False, help_text="Not for the tenant role.")
+    idle = serializers.ChoiceField(
+        BillingSettings.Idle.values,
+        required=False,
+        help_text="How shared idle cost is spread, in place of the setting. Not for the tenant role.",
+    )
+
+
+class CostRoutes(Routes):
+    reads = Role.TENANT
+
+    @extend_schema(parameters=[CostQuery], responses=CostsSerializer)
+    @action(["get"], detail=False)
+    def costs(self, request: Request) -> Response:
+        """The bill by tenant and by pool, by default for this month.
+
+        For the tenant role the total is its own cost.
+        """
+        given = self.query(CostQuery)
+        start, end = this_month_unless(given)
+        tenants = visible_tenants(self.actor)
+        if self.actor.may(Role.VIEWER) or given.keys() & {"pool", "idle"}:
+            self.actor.require(Role.VIEWER)
+            bill = costs(start, end, pool=billed_pool(given.get("pool")), idle=given.get("idle"))
+        else:
+            bill = _own_part(costs(start, end, tenants=tenants))
+        shown = {
+            "from": start,
+            "to": end,
+            "total_usd": bill.total_usd,
+            "idle_usd": bill.idle_usd,
+            "unattributed_usd": bill.unattributed_usd,
+            "unpriced_device_s": bill.total.unpriced_us / 1e6,
+            "tenants": _rows("tenant", tenants, bill.tenants),
+            "pools": _rows("pool", Pool.objects.all(), bill.pools),
+        }
+        return Response(CostsSerializer(shown).data)
+
+
+def billed_pool(slug: str | None) -> Pool | None:
+    """Archived or not: its bills stay."""
+    pools = {pool.slug: pool for pool in Pool.objects.all()} if slug else {}
+    if slug and slug not in pools:
+        raise Invalid(unknown("pool", slug, pools), "pool")
+    return pools[slug] if slug else None
+
+
+def _own_part(bill: Costs) -> Costs:
+    nothing = Spend().usd
+    return Costs(Spend.of(*bill.tenants.values()), bill.tenants, {}, nothing, nothing)
+
+
+def _rows(kind: str, things: Any, spends: dict[int, Spend]) -> list[dict[str, Any]]:
+    return [
+        {kind: slug, **SpendSerializer(spends[pk]).data}
+        for pk, slug in things.values_list("pk", "slug")
+        if pk in spends
+    ]

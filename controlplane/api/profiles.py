@@ -1,0 +1,90 @@
+"""A pool's profiles: read, export, import and measure again."""
+
+from django.http import Http404, HttpResponse
+from drf_spectacular.types import OpenApiTypes
+from drf_spectacular.utils import extend_schema
+from rest_framework import serializers
+from rest_framework.decorators import action
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from controlplane.api.downloads import CSV, download
+from controlplane.api.fields import Moment
+from controlplane.api.parsers import read_body
+from controlplane.api.pools import PoolPartRoutes
+from tenants.access import Role
+from tenants.errors import Conflict
+from tuning.files.profiles import read_profile, write_profile
+from workers import actions
+from workers.models import StoredProfile
+from workers.scheduling.profile import Profile
+
+
+class PointSerializer(serializers.Serializer):
+    batch_size = serializers.IntegerField()
+    input_size = serializers.IntegerField()
+    latency_ms = serializers.FloatField()
+    memory_mib = serializers.FloatField(allow_null=True)
+
+
+class ProfileSerializer(serializers.Serializer):
+    """Latency and memory by batch size and input size, on one device type."""
+
+    device_type = serializers.CharField()
+    model_version = serializers.CharField()
+    origin = serializers.ChoiceField(StoredProfile.Origin.values)
+    made_at = Moment()
+    points = PointSerializer(many=True)
+
+
+class ImportedProfileSerializer(ProfileSerializer):
+    reading = serializers.CharField(help_text="How the file was read.")
+
+
+class ProfileQuery(serializers.Serializer):
+    device_type = serializers.CharField(
+        required=False, help_text="By default, that of the profile in use."
+    )
+
+
+class ProfileRoutes(PoolPartRoutes):
+    serializer_class = ProfileSerializer
+
+    @extend_schema(parameters=[ProfileQuery])
+    @action(["get"], detail=True)
+    def profile(self, request: Request, slug: str) -> Response:
+        """The profile of the pool's model. 404 until there is one."""
+        return self.show(self._stored())
+
+    @extend_schema(parameters=[ProfileQuery], responses={(200, CSV): OpenApiTypes.STR})
+    @action(["get"], detail=True, url_path="profile/csv")
+    def export_profile(self, request: Request, slug: str) -> HttpResponse:
+        """The profile, as the CSV that `simulate` and `advise` read."""
+        text = write_profile(Profile.from_json(self._stored().points))
+        return download(text, f"{slug}-profile.csv", CSV)
+
+    @extend_schema(
+        parameters=[ProfileQuery],
+        request={CSV: OpenApiTypes.STR},
+        responses=ImportedProfileSerializer,
+    )
+    @export_profile.mapping.put
+    def import_profile(self, request: Request, slug: str) -> Response:
+        """Replace the profile on one device type with the CSV in the body."""
+        pool, given = self.get_object(), self.query(ProfileQuery)
+        file = read_profile(read_body(request.stream), "The body")
+        stored = actions.import_profile(pool, file.profile, by=self.actor, **given)
+        return Response({**ProfileSerializer(stored).data, "reading": file.reading})
+
+    @extend_schema(request=None, responses={202: None})
+    @action(["post"], detail=True, url_path="profile/measure", writes=Role.OPERATOR)
+    def measure(self, request: Request, slug: str) -> Response:
+        """Have a replica measure it again. The old one stays in use until then."""
+        actions.measure_again(self.get_object(), by=self.actor)
+        return Response(status=202)
+
+    def _stored(self) -> StoredProfile:
+        try:
+            return actions.profile_named(self.get_object(), **self.query(ProfileQuery))
+        except Conflict as none_yet:
+            raise Http404(str(none_yet)) from None
