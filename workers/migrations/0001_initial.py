@@ -84,6 +84,7 @@ class Migration(migrations.Migration):
                 ('minutes_from_s', models.BigIntegerField(default=0)),
                 ('quarters_from_s', models.BigIntegerField(default=0)),
                 ('time_zone', models.CharField(max_length=64)),
+                ('closed_to_s', models.BigIntegerField(default=0)),
                 ('version', models.BigIntegerField(default=0)),
             ],
         ),
@@ -128,6 +129,28 @@ class Migration(migrations.Migration):
             model_name='hold',
             name='host',
             field=models.ForeignKey(null=True, on_delete=django.db.models.deletion.PROTECT, related_name='+', to='workers.host'),
+        ),
+        migrations.CreateModel(
+            name='Job',
+            fields=[
+                ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
+                ('state', models.CharField(choices=[('queued', 'Queued'), ('running', 'Running'), ('done', 'Done'), ('failed', 'Failed'), ('cancelled', 'Cancelled')], default='queued', max_length=10)),
+                ('detail', models.TextField(blank=True)),
+                ('rows', models.PositiveIntegerField()),
+                ('answered', models.PositiveIntegerField(default=0)),
+                ('failed', models.PositiveIntegerField(default=0)),
+                ('submitted_by', models.CharField(max_length=200)),
+                ('submitted_at', models.DateTimeField(default=django.utils.timezone.now)),
+                ('ended_at', models.DateTimeField(db_index=True, null=True)),
+                ('purged_at', models.DateTimeField(null=True)),
+                ('leased_to', models.CharField(blank=True, max_length=32)),
+                ('leased_until', models.DateTimeField(default=django.utils.timezone.now)),
+                ('tenant', models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, related_name='jobs', to='tenants.tenant')),
+                ('pool', models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, related_name='jobs', to='workers.pool')),
+            ],
+            options={
+                'ordering': ['-id'],
+            },
         ),
         migrations.CreateModel(
             name='PoolStatus',
@@ -356,6 +379,20 @@ class Migration(migrations.Migration):
             ],
             options={
                 'abstract': False,
+            },
+        ),
+        migrations.CreateModel(
+            name='JobChunk',
+            fields=[
+                ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
+                ('first_row', models.PositiveIntegerField()),
+                ('is_done', models.BooleanField(default=False)),
+                ('content', models.BinaryField()),
+                ('job', models.ForeignKey(on_delete=django.db.models.deletion.CASCADE, related_name='chunks', to='workers.job')),
+            ],
+            options={
+                'indexes': [models.Index(fields=['job', 'is_done', 'first_row'], name='workers_job_job_id_99cd18_idx')],
+                'constraints': [models.UniqueConstraint(fields=('job', 'first_row'), name='one_job_chunk')],
             },
         ),
         migrations.CreateModel(
