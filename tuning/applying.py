@@ -5,6 +5,7 @@ or killed halfway only delays the change.
 """
 
 from datetime import timedelta
+from functools import partial
 from typing import Any
 
 from django.db import transaction
@@ -13,12 +14,16 @@ from django.utils import timezone
 from tenants.access import TUNER
 from tuning.models import Change
 from tuning.states import State
-from tuning.targets.base import Live, TargetError
-from tuning.targets.registry import target_of
+from tuning.targets import leases
+from tuning.targets.base import Live, Stale, TargetError
+from tuning.targets.registry import attached_target_of, target_of
 from tuning.transitions import lock, move, start_cooldown
 
 PROPOSAL_LIFETIME = timedelta(days=7)
 _WRITING = (State.APPLYING, State.ROLLING_BACK)
+# Between two looks at an attached target: for its own sake, and while it waits for a person.
+PAUSE_S = 0.5
+BY_HAND_PAUSE_S = 5.0
 
 
 def expire_if_stale(change: Change) -> None:
@@ -36,20 +41,39 @@ def write_now_if_instant(change: Change) -> None:
 
 
 def advance(change: Change) -> None:
-    """Take a change that is applying or rolling back as far as it can go now."""
+    """Take a change that is applying or rolling back as far as it can go now.
+
+    It never waits for an attached target: that work goes on in the background.
+    """
     change.refresh_from_db()
     state = change.state
     if state not in _WRITING:
         return
+    if change.pool.is_managed:
+        _finish(change, state, _step(change))
+        return
+    work = partial(_advance_attached, change.pk, state)
+    if change.writes.filter(state=state, by_hand=True).exists():
+        leases.run_alone(f"pool {change.pool.slug} by hand", work, BY_HAND_PAUSE_S)
+    else:
+        leases.run_alone(attached_target_of(change.pool).lease_name, work, PAUSE_S)
+
+
+def _advance_attached(number: int, state: str) -> None:
+    # Read under the lease: its last holder may have just moved the change on.
+    if change := Change.objects.filter(pk=number, state=state).first():
+        outcome = _step(change)
+        leases.confirm()
+        _finish(change, state, outcome)
+
+
+def _step(change: Change) -> Live | TargetError | None:
     try:
         if not getattr(change, _written_field(change)):
             _write(change)
-        live = target_of(change.pool).live(change, _value(change))
+        return target_of(change.pool).live(change, _value(change))
     except TargetError as error:
-        _finish(change, state, error)
-    else:
-        if live:
-            _finish(change, state, live)
+        return error
 
 
 def _why_stale(change: Change) -> str | None:
@@ -65,27 +89,40 @@ def _why_stale(change: Change) -> str | None:
 
 
 def _write(change: Change) -> None:
-    target_of(change.pool).write(change, _value(change))
-    written = _written_field(change)
-    setattr(change, written, timezone.now())
-    change.save(update_fields=[written])
+    target = target_of(change.pool)
+    target.write(change, _value(change))
+    if target.writes_in_database:  # Another target notes the time itself, once it is known.
+        written = _written_field(change)
+        setattr(change, written, timezone.now())
+        change.save(update_fields=[written])
 
 
-@transaction.atomic
-def _finish(change: Change, state: str, outcome: Live | TargetError) -> None:
-    lock(change)
-    if change.state != state:
+def _finish(change: Change, state: str, outcome: Live | TargetError | None) -> None:
+    if outcome is None:
         return
-    if isinstance(outcome, TargetError):
-        move(change, State.FAILED, by=TUNER, reason=str(outcome))
-    elif state == State.APPLYING and outcome.no_effect:
-        move(change, State.KEPT, by=TUNER, reason=outcome.no_effect)
-    elif state == State.APPLYING:
-        move(change, State.OBSERVING, by=TUNER, observed_from=outcome.since)
-        start_cooldown(change)
-    else:
-        move(change, State.ROLLED_BACK, by=TUNER, reason=change.reason)
-        start_cooldown(change)
+    with transaction.atomic():
+        lock(change)
+        if change.state != state:
+            return
+        if not change.pool.is_managed:
+            attached_target_of(change.pool).remember(change, is_live=isinstance(outcome, Live))
+        if isinstance(outcome, TargetError):
+            _give_up(change, outcome)
+        elif state == State.APPLYING and outcome.no_effect:
+            move(change, State.KEPT, by=TUNER, reason=outcome.no_effect)
+        elif state == State.APPLYING:
+            move(change, State.OBSERVING, by=TUNER, observed_from=outcome.since)
+            start_cooldown(change)
+        else:
+            move(change, State.ROLLED_BACK, by=TUNER, reason=change.reason)
+            start_cooldown(change)
+
+
+def _give_up(change: Change, error: TargetError) -> None:
+    if change.writes.filter(state=change.state, by_hand=False).exists():
+        start_cooldown(change)  # Or `auto` would try a value that fails again and again.
+    expires = isinstance(error, Stale) and change.state == State.APPLYING
+    move(change, State.EXPIRED if expires else State.FAILED, by=TUNER, reason=str(error))
 
 
 def _value(change: Change) -> Any:

@@ -1,16 +1,25 @@
 """What the tuner needs from the system that serves a pool."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from typing import Any
 
 from tuning.models import Change
 from workers.models import Pool
+from workers.scheduling.knobs import KNOB_NAMES, Knobs
 
 
 class TargetError(Exception):
     """The target refused or could not be reached. The message says what value the knob has now."""
+
+
+class Unanswered(TargetError):
+    """No answer came, so the target may have acted, or may yet."""
+
+
+class Stale(TargetError):
+    """The change no longer fits: someone else moved its knob, or nobody applied it in time."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +51,22 @@ class Target(ABC):
     def cautions(self, knob: str, value: Any) -> list[str]:
         """What writing it will cost, for the approver to read."""
         return []
+
+    def patch(self, knob: str, value: Any) -> str:
+        """What a person would apply to set it, where the knob also lives in a file of theirs."""
+        return ""
+
+    def tunable(self) -> tuple[str, ...]:
+        """The knobs that the tuner may propose to move."""
+        return KNOB_NAMES
+
+    def as_twin(self, changed: dict[str, Any] | None = None) -> Knobs:
+        """How the twin should model the pool, as it is or with some knobs `changed`."""
+        return replace(self.pool.setting, **(changed or {}))
+
+    def from_twin(self, knob: str, value: Any) -> tuple[str, Any]:
+        """The knob and value that carry out a planner's step, whose `replicas` is a total."""
+        return ("min_replicas" if knob == "replicas" else knob), value
 
     @abstractmethod
     def write(self, change: Change, value: Any) -> None:

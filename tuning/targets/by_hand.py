@@ -1,0 +1,36 @@
+"""A deployment whose knobs cannot be read: a person says what they are, and when they move."""
+
+from typing import Any
+
+from tuning.attaching.abilities import Ability
+from tuning.targets import knobs
+from tuning.targets.attached import SHARED_FIELDS, AttachedTarget
+from tuning.targets.base import TargetError
+from tuning.targets.reading import Move, Reading
+
+
+class ByHandTarget(AttachedTarget):
+    FIELDS = {
+        "knobs": knobs.checked_values,
+        "by_hand_timeout_s": SHARED_FIELDS["by_hand_timeout_s"],
+    }
+    REQUIRED = ("knobs",)
+    EXAMPLE = {"knobs": {"max_batch": 16, "batch_timeout_ms": 5, "replicas": 2}}
+
+    def why_by_hand(self, knob: str) -> str:
+        return "This pool is changed by hand."
+
+    def patch(self, knob: str, value: Any) -> str:
+        return f"{knob}: {value}"
+
+    def preflight(self) -> list[Ability]:
+        note = "They are taken as given. Another kind of target, or a webhook, would read them."
+        return [Ability("read its knobs", False, note), *super().preflight()[1:]]
+
+    def _read(self) -> Reading:
+        """The connection gives each knob's first value. After that, only a change moves it."""
+        given = self.connection["knobs"]
+        return Reading({knob: self.pool.knobs.get(knob, value) for knob, value in given.items()})
+
+    def _put(self, move: Move) -> None:
+        raise TargetError(self.why_by_hand(move.knob))

@@ -1,0 +1,177 @@
+"""A Deployment's replicas or, when an HPA owns the count, that HPA's settings."""
+
+import json
+import re
+from typing import Any
+
+import yaml
+
+from tenants import fields as check
+from tuning.attaching.endpoint import ACCESS_FIELDS, url
+from tuning.targets import hpa as hpas
+from tuning.targets import knobs, rest
+from tuning.targets.attached import SHARED_FIELDS, AttachedTarget
+from tuning.targets.reading import Move, Reading
+
+_MANAGER = "batchwright"
+# Besides server-side apply, these put back what their repository says.
+_APPLIERS = re.compile(r"argocd.*|helm.*|kubectl-client-side-apply|Terraform|kapp")
+
+
+def _name(value: Any) -> str:
+    if not isinstance(value, str) or not re.fullmatch(
+        r"[a-z0-9]([a-z0-9.-]{0,251}[a-z0-9])?", value
+    ):
+        raise ValueError("a Kubernetes name, in lower-case letters, digits, - and .")
+    return value
+
+
+class KubernetesTarget(AttachedTarget):
+    FIELDS = {"url": url, "namespace": _name, "deployment": _name, **ACCESS_FIELDS, **SHARED_FIELDS}
+    REQUIRED = ("url", "namespace", "deployment")
+    EXAMPLE = {
+        "url": "https://kubernetes.default.svc",
+        "namespace": "serving",
+        "deployment": "embed",
+        "token_secret": "kubernetes-token",
+        "ca_file": "kubernetes-ca.crt",
+    }
+    CHECKS = knobs.CHECKS | hpas.CHECKS
+
+    def patch(self, knob: str, value: Any) -> str:
+        if knob == "replicas":
+            head = {"apiVersion": "apps/v1", "kind": "Deployment"}
+            name, spec = self.connection["deployment"], {"replicas": value}
+        elif hpa := self.facts.get("hpa"):
+            head = {"apiVersion": "autoscaling/v2", "kind": "HorizontalPodAutoscaler"}
+            name, spec = hpa["name"], hpas.merge_patch(hpa["spec"], knob, value)
+        else:
+            return ""
+        metadata = {"name": name, "namespace": self.connection["namespace"]}
+        return yaml.safe_dump(head | {"metadata": metadata, "spec": spec}, sort_keys=False).strip()
+
+    def waits_for(self, knob: str, reading: Reading) -> str:
+        """Other knobs start no pod, so a pod that is slow to start says nothing about them."""
+        return reading.pending if knob in ("replicas", "min_replicas") else ""
+
+    def _read(self) -> Reading:
+        deployment, hpa = self._objects()
+        wanted = deployment["spec"].get("replicas", 0)
+        values = hpas.values_of(hpa["spec"]) if hpa else {"replicas": wanted}
+        scaler = hpa or deployment
+        facts: dict[str, Any] = {"owners": self._owners(scaler, values), "pods": wanted}
+        if hpa:
+            facts["hpa"] = {"name": hpa["metadata"]["name"], "spec": hpa["spec"]}
+        if parents := [
+            p for p in scaler["metadata"].get("ownerReferences", []) if p.get("controller")
+        ]:
+            reason = (
+                f"The {parents[0]['kind']} {parents[0]['name']} would undo a patch: set it there."
+            )
+            facts["by_hand"] = dict.fromkeys(values, reason)
+        status = deployment.get("status", {})
+        ready, needed = status.get("readyReplicas", 0), values.get("min_replicas", wanted)
+        is_seen = status.get("observedGeneration") == deployment["metadata"]["generation"]
+        is_cut = hpa or status.get("replicas", 0) <= wanted
+        settled = is_seen and is_cut and ready >= needed
+        return Reading(
+            values,
+            config=hpa["spec"] if hpa else values,
+            facts=facts,
+            replicas=ready,
+            pending="" if settled else f"{ready} pods are ready, and {needed} are wanted.",
+        )
+
+    def _put(self, move: Move) -> None:
+        """`test` guards the one value: a resourceVersion would clash with each status update."""
+        reading = self._read()
+        if not move.is_needed(reading.values):
+            return
+        if hpa := reading.facts.get("hpa"):
+            path = self._path("horizontalpodautoscalers", hpa["name"])
+            place, old, new = hpas.edit(hpa["spec"], move.knob, move.new)
+        else:
+            path = self._path("deployments", self.connection["deployment"], "scale")
+            place, old, new = "/spec/replicas", reading.values["replicas"] or None, move.new
+        operations = [
+            {"op": "test", "path": place, "value": old},
+            {"op": "add", "path": place, "value": new},
+        ]
+        try:
+            rest.call(
+                self.connection,
+                "PATCH",
+                path,
+                params={"fieldValidation": "Strict", "fieldManager": _MANAGER},
+                headers={"Content-Type": "application/json-patch+json"},
+                data=json.dumps(operations),
+            )
+        except rest.Refused:
+            move.check(self._read().values)  # A failed test does not say that it was one.
+            raise
+
+    def _found(self) -> list[str]:
+        try:
+            listed = rest.call(self.connection, "GET", self._path("deployments"))["items"]
+        except rest.Refused as error:
+            if error.status != 403:
+                raise
+            listed = [self._objects()[0]]  # The least RBAC cannot list them.
+        return [deployment["metadata"]["name"] for deployment in listed]
+
+    def _refusals(self, values: dict[str, Any]) -> dict[str, str]:
+        if hpa := self.facts.get("hpa"):
+            needed = "horizontalpodautoscalers"
+            asked = {"group": "autoscaling", "resource": needed, "name": hpa["name"]}
+        else:
+            needed = "deployments/scale"
+            asked = {"group": "apps", "resource": "deployments", "subresource": "scale"}
+            asked["name"] = self.connection["deployment"]
+        asked |= {"verb": "patch", "namespace": self.connection["namespace"]}
+        path = "/apis/authorization.k8s.io/v1/selfsubjectaccessreviews"
+        review = rest.call(
+            self.connection, "POST", path, json={"spec": {"resourceAttributes": asked}}
+        )
+        if review["status"]["allowed"]:
+            return {}
+        return dict.fromkeys(values, f"Grant its account patch on {needed}, or set by_hand.")
+
+    def _cautions(self, knob: str, value: Any) -> list[str]:
+        cautions = []
+        cut = self.facts.get("pods", 0) - value if knob in ("replicas", "max_replicas") else 0
+        if cut > 0:
+            cautions.append(f"It stops {cut} of {self.facts['pods']} pods at once.")
+            if knob == "max_replicas":
+                cautions.append("Reverting it brings them back only when the HPA's metric asks.")
+        if owner := self.facts.get("owners", {}).get(knob):
+            cautions.append(
+                f"{owner} also sets this field, and its next apply will fail or undo the change. "
+                "Commit the patch to its repository, or set by_hand."
+            )
+        return cautions
+
+    def _objects(self) -> tuple[dict[str, Any], dict[str, Any] | None]:
+        """The Deployment and its HPA. Without leave to look for an HPA, nothing is read."""
+        name = self.connection["deployment"]
+        deployment = rest.call(self.connection, "GET", self._path("deployments", name))
+        listed = rest.call(self.connection, "GET", self._path("horizontalpodautoscalers"))
+        return deployment, hpas.of_deployment(listed["items"], name)
+
+    def _owners(self, scaler: dict[str, Any], values: dict[str, Any]) -> dict[str, str]:
+        """Who applies each knob from a repository. Our patch hides them, so they are remembered."""
+        owners, known = {}, self.facts.get("owners", {})
+        for entry in scaler["metadata"].get("managedFields", []):
+            manager, fields = entry.get("manager", ""), entry.get("fieldsV1", {}).get("f:spec", {})
+            for knob in values:
+                if f"f:{hpas.SPEC_FIELDS.get(knob, knob)}" not in fields:
+                    continue
+                if entry.get("operation") == "Apply" or _APPLIERS.fullmatch(manager):
+                    owners[knob] = manager
+                elif manager == _MANAGER and knob in known:
+                    owners.setdefault(knob, known[knob])
+        return owners
+
+    def _path(self, resource: str, *rest_of_path: str) -> str:
+        group = "apps/v1" if resource == "deployments" else "autoscaling/v2"
+        namespace = self.connection["namespace"]
+        return "/".join([f"/apis/{group}/namespaces/{namespace}/{resource}", *rest_of_path])

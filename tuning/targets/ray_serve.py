@@ -1,0 +1,220 @@
+"""One deployment of a Ray Serve application, through the dashboard's REST API."""
+
+from collections.abc import Iterator
+from copy import deepcopy
+from typing import Any
+
+import yaml
+
+from tenants import fields as check
+from tenants.errors import Invalid, unknown
+from tuning.attaching.endpoint import ACCESS_FIELDS, url
+from tuning.targets import knobs, rest
+from tuning.targets.attached import SHARED_FIELDS, AttachedTarget
+from tuning.targets.base import TargetError
+from tuning.targets.reading import Move, Reading
+
+_PATH = "/api/serve/applications/"
+_AUTOSCALING = {
+    "min_replicas": "min_replicas",
+    "max_replicas": "max_replicas",
+    "scale_cooldown_s": "downscale_delay_s",
+}
+# The connection's field that names a key of user_config: its knob, and that knob's units in one.
+_BATCH_KEYS = {
+    "max_batch_key": ("max_batch", 1),
+    "timeout_s_key": ("batch_timeout_ms", 1000),
+    "timeout_ms_key": ("batch_timeout_ms", 1),
+}
+_BROKEN = ("DEPLOY_FAILED", "UNHEALTHY")
+_NO_CONFIG = "The application was started with serve.run(). Deploy it with `serve deploy`."
+
+
+class RayServeTarget(AttachedTarget):
+    FIELDS = {
+        "url": url,
+        "application": check.text(),
+        "deployment": check.text(),
+        **dict.fromkeys(_BATCH_KEYS, check.text()),
+        **ACCESS_FIELDS,
+        **SHARED_FIELDS,
+    }
+    REQUIRED = ("url", "application", "deployment")
+    EXAMPLE = {
+        "url": "http://ray-head:8265",
+        "application": "embed",
+        "deployment": "Model",
+        "max_batch_key": "max_batch_size",
+        "timeout_s_key": "batch_wait_timeout_s",
+    }
+    CHECKS = knobs.CHECKS | {
+        "min_replicas": check.number(0, 1024, whole=True),
+        "max_ongoing_requests": check.number(1, 1_000_000, whole=True),
+    }
+
+    @classmethod
+    def checked_connection(cls, fields: Any) -> dict[str, Any]:
+        connection = super().checked_connection(fields)
+        if {"timeout_s_key", "timeout_ms_key"} <= set(connection):
+            raise Invalid("Give timeout_s_key or timeout_ms_key, not both.", "timeout_s_key")
+        return connection
+
+    @property
+    def lease_name(self) -> str:
+        """A write holds every application of the cluster, so two at once would undo each other."""
+        return f"Ray Serve at {self.connection['url']}"
+
+    def checked(self, knob: str, value: Any, others: dict[str, Any]) -> Any:
+        value = super().checked(knob, value, others)
+        limit = others.get("max_ongoing_requests")
+        if knob == "max_batch" and limit and value > max(limit, others[knob]):
+            raise Invalid(
+                f"A batch cannot fill past max_ongoing_requests ({limit}). Raise that first.", knob
+            )
+        return value
+
+    def patch(self, knob: str, value: Any) -> str:
+        deployment = {"name": self.connection["deployment"]} | self._edit({}, knob, value)
+        application = {"name": self.connection["application"], "deployments": [deployment]}
+        merged = yaml.safe_dump({"applications": [application]}, sort_keys=False)
+        return f"# In the Serve config, keeping its other fields:\n{merged.strip()}"
+
+    def _read(self) -> Reading:
+        cluster = rest.call(self.connection, "GET", _PATH)
+        application, deployment = self._ours(cluster)
+        config, values = deployment["deployment_config"], self._values(application, deployment)
+        running = sum(replica["state"] == "RUNNING" for replica in deployment["replicas"])
+        is_scaling = "min_replicas" in values and deployment["status"].endswith("SCALING")
+        is_steady = application["status"] == "RUNNING" and deployment["status"] == "HEALTHY"
+        settled = (is_steady or is_scaling) and running >= min(
+            deployment["target_num_replicas"], values.get("min_replicas", 1 << 30)
+        )
+        state = f"The deployment is {deployment['status']}, with {running} replicas running."
+        return Reading(
+            values,
+            # Not runtime_env, args or user_config, which hold secrets in clear.
+            config={"values": values, "autoscaling_config": config.get("autoscaling_config")},
+            facts={
+                "by_hand": {}
+                if application["deployed_app_config"]
+                else dict.fromkeys(values, _NO_CONFIG),
+                "missing": _missing(values),
+            },
+            replicas=running,
+            pending="" if settled else state,
+            fault=_fault(application, deployment),
+        )
+
+    def _put(self, move: Move) -> None:
+        cluster = rest.call(self.connection, "GET", _PATH)
+        application, deployment = self._ours(cluster)
+        move.check(self._values(application, deployment))
+        configs = _configs_of(cluster)
+        before = deepcopy(configs)
+        if not (ours := configs.get(self.connection["application"])):
+            raise TargetError(_NO_CONFIG)
+        name, listed = self.connection["deployment"], ours.setdefault("deployments", [])
+        if not any(options["name"] == name for options in listed):
+            listed.append({"name": name})
+        options = next(options for options in listed if options["name"] == name)
+        # Explicit values: to drop an override would not undo it, and a partial one resets the rest.
+        live = deployment["deployment_config"]
+        options |= self._edit(live | options, move.knob, move.new)
+        if configs != before:
+            body = {"applications": list(configs.values())}
+            body["target_capacity"] = cluster.get("target_capacity")
+            rest.call(self.connection, "PUT", _PATH, json=body)
+
+    def _found(self) -> list[str]:
+        applications = rest.call(self.connection, "GET", _PATH)["applications"]
+        return [f"{name}/{one}" for name, app in applications.items() for one in app["deployments"]]
+
+    def _cautions(self, knob: str, value: Any) -> list[str]:
+        cautions = [
+            "The next `serve deploy`, or a new cluster, loses it unless the config has its patch."
+        ]
+        if knob in ("max_batch", "batch_timeout_ms"):
+            cautions.append(
+                "It calls the deployment's reconfigure(). If that raises, no replica serves until "
+                "the old value is back."
+            )
+        return cautions
+
+    def _ours(self, cluster: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+        application = _named("application", self.connection, cluster["applications"])
+        return application, _named("deployment", self.connection, application["deployments"])
+
+    def _values(self, application: dict[str, Any], deployment: dict[str, Any]) -> dict[str, Any]:
+        config = deployment["deployment_config"]
+        values = {"max_ongoing_requests": config["max_ongoing_requests"]}
+        if scaling := config.get("autoscaling_config"):
+            values |= {k: check.plain_number(scaling[name]) for k, name in _AUTOSCALING.items()}
+        elif not application.get("external_scaler_enabled"):
+            values["replicas"] = config["num_replicas"]
+        chosen = config.get("user_config")
+        for knob, (key, units) in self._batch_keys().items():
+            if isinstance(chosen, dict) and type(chosen.get(key)) in (int, float):
+                values[knob] = check.plain_number(round(chosen[key] * units, 3))
+        return values
+
+    def _edit(self, options: dict[str, Any], knob: str, value: Any) -> dict[str, Any]:
+        """The one option of the deployment that holds the knob, with the knob set."""
+        if knob in _AUTOSCALING:
+            scaling = (options.get("autoscaling_config") or {}) | {_AUTOSCALING[knob]: value}
+            return {"autoscaling_config": scaling}
+        if knob in (keys := self._batch_keys()):
+            key, units = keys[knob]
+            chosen = {key: value if units == 1 else round(value / units, 6)}
+            return {"user_config": (options.get("user_config") or {}) | chosen}
+        return {"num_replicas" if knob == "replicas" else knob: value}
+
+    def _batch_keys(self) -> dict[str, tuple[str, int]]:
+        given = self.connection
+        return {knob: (given[f], units) for f, (knob, units) in _BATCH_KEYS.items() if f in given}
+
+
+def _named(kind: str, connection: dict[str, Any], found: dict[str, Any]) -> dict[str, Any]:
+    if connection[kind] not in found:
+        raise TargetError(unknown(kind, connection[kind], found))
+    return found[connection[kind]]
+
+
+def _configs_of(cluster: dict[str, Any]) -> dict[str, Any]:
+    """Of every application that a write would delete if it left it out."""
+    configs = {}
+    for name, application in cluster["applications"].items():
+        if application["deployed_app_config"]:
+            configs[name] = deepcopy(application["deployed_app_config"])
+        elif application.get("source") != "imperative" and application["status"] != "DELETING":
+            raise TargetError(f'Ray gave no config for "{name}", which a write would delete.')
+    return configs
+
+
+def _missing(values: dict[str, Any]) -> dict[str, str]:
+    fields = {"max_batch": "max_batch_key", "batch_timeout_ms": "timeout_s_key"}
+    return {
+        knob: f"Set it in reconfigure() from a number in user_config, and name its key in {field}."
+        for knob, field in fields.items()
+        if knob not in values
+    }
+
+
+def _fault(application: dict[str, Any], deployment: dict[str, Any]) -> str:
+    broken = next((part for part in (deployment, application) if part["status"] in _BROKEN), None)
+    if not broken:
+        return ""
+    message = broken["message"]
+    for secret in sorted(_variables(application), key=len, reverse=True):
+        message = message.replace(secret, "[secret]")
+    last_line = message.strip().rpartition("\n")[2]
+    return f"Ray Serve reports {broken['status']}: {rest.one_line(last_line)}"
+
+
+def _variables(config: Any) -> Iterator[str]:
+    """The values of every env_vars in it, but those too short to be a secret."""
+    if isinstance(config, dict):
+        yield from (str(v) for v in (config.get("env_vars") or {}).values() if len(str(v)) > 5)
+        config = list(config.values())
+    if isinstance(config, list):
+        for part in config:
+            yield from _variables(part)

@@ -1,0 +1,62 @@
+"""What was read from an attached target, and the move that is to be made on it."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from tuning.targets.base import Stale
+
+
+@dataclass(frozen=True)
+class Reading:
+    # A knob on which the servers of a fleet disagree has the value {server: value}.
+    values: dict[str, Any]
+    # The config that the values come from. It is stored, so it holds no secret.
+    config: dict[str, Any] = field(default_factory=dict)
+    # What cautions and patches need to know, since they do no I/O. It is stored too.
+    facts: dict[str, Any] = field(default_factory=dict)
+    replicas: int | None = None
+    devices: int | None = None
+    # Why it does not yet serve as its values say, and why it never will.
+    pending: str = ""
+    fault: str = ""
+
+
+@dataclass(frozen=True)
+class Move:
+    knob: str
+    old: Any
+    new: Any
+    # Only on the way back: the config from before the change.
+    saved: dict[str, Any] | None = None
+    # Send it though the target has the value, so that it lands after a call that is still running.
+    force: bool = False
+
+    def check(self, values: dict[str, Any]) -> None:
+        """Raises Stale unless every server is at one end of this move or the other."""
+        if self.knob not in values:
+            raise Stale(f"{self.knob} is no longer a knob of this target.")
+        if not set(parts(values[self.knob])) <= {*parts(self.old), *parts(self.new)}:
+            raise Stale(f"Someone else set {self.knob} to {shown(values[self.knob])}, which stays.")
+
+    def is_needed(self, values: dict[str, Any]) -> bool:
+        self.check(values)
+        return bool(values[self.knob] != self.new)
+
+
+def parts(value: Any) -> list[Any]:
+    return list(value.values()) if isinstance(value, dict) else [value]
+
+
+def on_server(value: Any, server: str) -> Any:
+    return value.get(server) if isinstance(value, dict) else value
+
+
+def of_fleet(by_server: dict[str, Any]) -> Any:
+    first, *rest = by_server.values()
+    return first if all(value == first for value in rest) else by_server
+
+
+def shown(value: Any) -> str:
+    if isinstance(value, dict):
+        return " and ".join(f"{one} on {server}" for server, one in value.items())
+    return str(value)

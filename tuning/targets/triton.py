@@ -1,0 +1,259 @@
+"""One model on every server of a Triton fleet. A knob is set by loading it with a new config."""
+
+import json
+import re
+import socket
+import uuid
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any, TypeVar
+
+from tenants import fields as check
+from tenants import secrets
+from tenants.errors import Invalid, unknown
+from tuning.attaching.endpoint import ACCESS_FIELDS, authorization
+from tuning.targets import triton_config
+from tuning.targets.attached import SHARED_FIELDS, AttachedTarget
+from tuning.targets.base import Stale, TargetError, Unanswered
+from tuning.targets.reading import Move, Reading, of_fleet, on_server, parts
+from tuning.targets.rest import one_line
+from tuning.targets.triton_config import Config
+
+T = TypeVar("T")
+
+_MOST_SERVERS = 256
+_ADDRESS = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9][A-Za-z0-9_.-]{0,252}):(\d{1,5})")
+_READ_ONLY = "Start Triton with --model-control-mode=explicit, or set by_hand."
+
+
+def _servers(value: Any) -> list[str]:
+    listed = value.replace(",", " ").split() if isinstance(value, str) else value
+    if isinstance(listed, list) and 0 < len(listed) <= _MOST_SERVERS:
+        matches = [isinstance(one, str) and _ADDRESS.fullmatch(one) for one in listed]
+        if all(match and 0 < int(match[2]) < 65_536 for match in matches):
+            return list(dict.fromkeys(listed))
+    # Not a ValueError, whose message would repeat the value: a URL may hold a password.
+    raise Invalid(f"servers must be 1 to {_MOST_SERVERS} gRPC addresses, such as triton-0:8001.")
+
+
+class TritonTarget(AttachedTarget):
+    FIELDS = {
+        "servers": _servers,
+        "model": check.text(),
+        "resolve": check.switch,
+        "tls": check.switch,
+        **ACCESS_FIELDS,
+        **SHARED_FIELDS,
+    }
+    REQUIRED = ("servers", "model")
+    EXAMPLE = {"servers": ["triton-0:8001", "triton-1:8001"], "model": "embed"}
+
+    def checked(self, knob: str, value: Any, others: dict[str, Any]) -> Any:
+        if not isinstance(value, dict):
+            return super().checked(knob, value, others)
+        servers = self.facts.get("servers", [])
+        if set(value) != set(servers):
+            raise Invalid(f"Give {knob} as one number, or for each of: {', '.join(servers)}.", knob)
+        one = super().checked
+        return of_fleet({server: one(knob, value[server], others) for server in servers})
+
+    def patch(self, knob: str, value: Any) -> str:
+        lines = [f"# In {self.connection['model']}/config.pbtxt, keeping its other fields:"]
+        if isinstance(value, dict):
+            lines += [f"{triton_config.pbtxt(knob, v)}  # On {s}" for s, v in value.items()]
+        else:
+            lines.append(triton_config.pbtxt(knob, value))
+        if knob == "max_batch" and self.facts.get("largest_preferred", 0) > min(parts(value)):
+            lines.append("# Remove each preferred_batch_size that is larger.")
+        return "\n".join(lines)
+
+    def batch_times(self) -> dict[int, tuple[int, float]]:
+        batches, total_ns = Counter[int](), Counter[int]()
+        with self._explaining():
+            for server in self._on_each(lambda server: server.batch_stats()).values():
+                for row in server:
+                    batches[row.batch_size] += row.compute_infer.count
+                    stages = (row.compute_input, row.compute_infer, row.compute_output)
+                    total_ns[row.batch_size] += sum(stage.ns for stage in stages)
+        return {size: (batches[size], total_ns[size] / 1e6) for size in sorted(batches)}
+
+    def _read(self) -> Reading:
+        states = self._on_each(lambda server: (server.config(), server.is_ready()))
+        configs = {name: config for name, (config, _) in states.items()}
+        each = {name: triton_config.values_of(config) for name, config in configs.items()}
+        shared = [k for k in next(iter(each.values())) if all(k in v for v in each.values())]
+        values = {knob: of_fleet({name: v[knob] for name, v in each.items()}) for knob in shared}
+        instances = [triton_config.instances_of(config) for config in configs.values()]
+        copies = sum(
+            n // v.get("replicas", 1) for n, v in zip(instances, each.values(), strict=True)
+        )
+        preferred = [n for c in configs.values() for n in triton_config.preferred_sizes(c)]
+        unready = [name for name, (_, is_ready) in states.items() if not is_ready]
+        return Reading(
+            values,
+            # A backend's parameters are where people put their tokens.
+            config={name: config | {"parameters": {}} for name, config in configs.items()},
+            facts={
+                "servers": list(configs),
+                "copies": max(1, copies),
+                "largest_preferred": max(preferred, default=0),
+                "missing": triton_config.missing_from(values),
+            },
+            replicas=sum(instances),
+            devices=sum(map(triton_config.devices_of, configs.values())),
+            pending=f"The model is not ready on {', '.join(unready)}." if unready else "",
+        )
+
+    def _put(self, move: Move) -> None:
+        """One server at a time. Forward it stops at the first fault; going back, it tries all."""
+        faults = []
+        for server in self._fleet():
+            try:
+                _set(server, move)
+            except TargetError as error:
+                if move.saved is None:
+                    raise
+                faults.append(error)
+        if faults:
+            raise min(faults, key=lambda fault: isinstance(fault, Stale))
+
+    def _found(self) -> list[str]:
+        return list({name for names in self._on_each(_Server.models).values() for name in names})
+
+    def _refusals(self, values: dict[str, Any]) -> dict[str, str]:
+        refusals = filter(None, self._on_each(_Server.why_read_only).values())
+        return dict.fromkeys(values, next(refusals, ""))
+
+    def _cautions(self, knob: str, value: Any) -> list[str]:
+        cautions = ["A server that restarts loses it. To keep it, put its patch in config.pbtxt."]
+        if knob == "replicas":
+            cautions.append("Each instance holds its own copy of the model in memory.")
+        else:
+            cautions.append(
+                "Each server in turn reloads the model while the old copy serves, so it needs "
+                "memory for two."
+            )
+        if knob == "max_batch" and min(parts(value)) < max(parts(self.pool.knobs[knob])):
+            cautions.append("Triton will refuse a single request that holds a larger batch.")
+        return cautions
+
+    def _on_each(self, ask: "Callable[[_Server], T]") -> dict[str, T]:
+        fleet = self._fleet()
+        with ThreadPoolExecutor(min(16, len(fleet))) as threads:
+            answers = list(threads.map(ask, fleet))
+        return {server.address: answer for server, answer in zip(fleet, answers, strict=True)}
+
+    def _fleet(self) -> "list[_Server]":
+        connection = self.connection
+        named = {address: address for address in connection["servers"]}
+        if connection.get("resolve"):
+            named = {address: name for name in named for address in _addresses_of(name)}
+        return [_Server(address, name, connection) for address, name in named.items()]
+
+
+def _set(server: "_Server", move: Move) -> None:
+    config = server.config()
+    values = triton_config.values_of(config)
+    move.check(values)
+    wanted = on_server(move.new, server.address)
+    if wanted is not None and (values[move.knob] != wanted or move.force):
+        saved = (move.saved or {}).get(server.address)
+        server.load(triton_config.edited(config, move.knob, wanted, saved))
+
+
+def _addresses_of(name: str) -> list[str]:
+    """Every server behind one name, as of a headless Service. Each counts once in a dual stack."""
+    host, _, port = name.rpartition(":")
+    try:
+        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
+    except OSError:
+        raise Unanswered(f"The host name of {name} is unknown.") from None
+    ipv4 = {f"{place[0]}:{port}" for family, *_, place in found if family == socket.AF_INET}
+    return sorted(ipv4 or {f"[{place[0]}]:{port}" for *_, place in found})
+
+
+class _Server:
+    """Over gRPC: a load over HTTP stalls other clients' requests until it ends."""
+
+    def __init__(self, address: str, name: str, connection: dict[str, Any]) -> None:
+        self.address, self.name, self.connection = address, name, connection
+        self.model = connection["model"]
+
+    def config(self) -> Config:
+        try:
+            return self._call("get_model_config", self.model, as_json=True)["config"]
+        except Unanswered:
+            raise
+        except TargetError:
+            if self.model in (models := self.models()):
+                raise
+            raise TargetError(
+                f"On {self.address}: {unknown('model', self.model, models)}"
+            ) from None
+
+    def is_ready(self) -> bool:
+        return bool(self._call("is_model_ready", self.model))
+
+    def models(self) -> list[str]:
+        index = self._call("get_model_repository_index")
+        return [model.name for model in index.models if model.state == "READY"]
+
+    def batch_stats(self) -> list[Any]:
+        versions = self._call("get_inference_statistics", self.model).model_stats
+        return [row for version in versions for row in version.batch_stats]
+
+    def load(self, config: Config) -> None:
+        timeout_s = self.connection["ready_timeout_s"]
+        self._call("load_model", self.model, config=json.dumps(config), timeout_s=timeout_s)
+
+    def why_read_only(self) -> str:
+        """Triton does not tell its mode. Asked for a model that is not there, it shows it."""
+        try:
+            self._call("load_model", f"batchwright-preflight-{uuid.uuid4().hex}")
+        except TargetError as error:
+            return "" if "failed to poll" in str(error) else str(error)
+        return ""
+
+    def _call(self, method: str, *arguments: Any, timeout_s: float = 0, **options: Any) -> Any:
+        timeout_s = timeout_s or self.connection["timeout_s"]
+        credential = authorization(self.connection)
+        headers = {"authorization": credential} if credential else None
+        with self._client(timeout_s) as client:
+            call = getattr(client, method)
+            return call(*arguments, headers=headers, client_timeout=timeout_s, **options)
+
+    @contextmanager
+    def _client(self, timeout_s: float) -> Iterator[Any]:
+        # Here, because gRPC is large and the web process seldom needs it.
+        from tritonclient.grpc import InferenceServerClient, InferenceServerException
+
+        ca_file = self.connection.get("ca_file")
+        client = InferenceServerClient(
+            f"dns:///{self.address}",
+            ssl=self.connection.get("tls", bool(ca_file)),
+            root_certificates=ca_file and str(secrets.path_of(ca_file)),
+            channel_args=[
+                ("grpc.enable_http_proxy", 0),
+                ("grpc.service_config_disable_resolution", 1),
+                ("grpc.use_local_subchannel_pool", 1),  # A shared one remembers a refusal.
+                ("grpc.default_authority", self.name),
+            ],
+        )
+        try:
+            with client:
+                yield client
+        except InferenceServerException as error:
+            raise self._explained(str(error.status()), error.message(), timeout_s) from None
+
+    def _explained(self, status: str, message: str, timeout_s: float) -> TargetError:
+        if "explicit model load" in message:
+            return TargetError(f"{self.address} is read-only. {_READ_ONLY}")
+        if status.endswith("DEADLINE_EXCEEDED"):
+            return Unanswered(f"{self.address} did not answer within {timeout_s:g} s.")
+        if status.endswith(("UNAVAILABLE", "CANCELLED")) and "model" not in message:
+            return Unanswered(f"{self.address} cannot be reached over gRPC.")
+        if credential := authorization(self.connection):
+            message = message.replace(credential.partition(" ")[2], "[secret]")
+        return TargetError(f"{self.address} refused: {one_line(message)}")

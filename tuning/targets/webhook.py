@@ -1,0 +1,57 @@
+"""Any other system, through a small receiver of signed requests that its owner writes."""
+
+import json
+import time
+import uuid
+from typing import Any
+
+from tenants import fields as check
+from tenants import secrets
+from tuning.attaching.endpoint import ACCESS_FIELDS, url
+from tuning.targets import knobs, rest
+from tuning.targets.attached import SHARED_FIELDS, AttachedTarget
+from tuning.targets.reading import Move, Reading
+from tuning.targets.signing import signature_headers
+
+_REPLY: dict[str, check.Check] = {
+    "knobs": knobs.checked_values,
+    "ready": check.switch,
+    "fault": check.optional(check.text(300)),
+    "replicas": check.number(0, 100_000, whole=True),
+}
+
+
+class WebhookTarget(AttachedTarget):
+    FIELDS = {"url": url, "signing_secret": secrets.checked_name, **ACCESS_FIELDS, **SHARED_FIELDS}
+    REQUIRED = ("url", "signing_secret")
+    EXAMPLE = {"url": "https://ops.example.com/knobs", "signing_secret": "BATCHWRIGHT_SECRET_KNOBS"}
+
+    def patch(self, knob: str, value: Any) -> str:
+        return f"{knob}: {value}"
+
+    def _read(self) -> Reading:
+        reply = self._send({"action": "read"})
+        reply = check.checked({k: v for k, v in reply.items() if k in _REPLY}, _REPLY, ["knobs"])
+        return Reading(
+            reply["knobs"],
+            config=reply["knobs"],
+            replicas=reply.get("replicas"),
+            pending="" if reply.get("ready", True) else "The receiver says that it is not ready.",
+            fault=rest.one_line(reply["fault"]) if reply.get("fault") else "",
+        )
+
+    def _put(self, move: Move) -> None:
+        values = self._read().values
+        if move.is_needed(values):
+            try:
+                self._send({"action": "set", "knob": move.knob, "from": move.old, "to": move.new})
+            except rest.Refused:
+                move.check(self._read().values)
+                raise
+
+    def _send(self, message: dict[str, Any]) -> Any:
+        body = json.dumps({"pool": self.pool.slug} | message).encode()
+        secret = secrets.read(self.connection["signing_secret"])
+        headers = signature_headers(secret, f"msg_{uuid.uuid4().hex}", time.time(), body)
+        headers["Content-Type"] = "application/json"
+        return rest.call(self.connection, "POST", "", data=body, headers=headers)

@@ -1,0 +1,229 @@
+"""Save the old config, write, read back, watch health, and restore on failure.
+
+What is about to be done is stored before it is done, and no call to the target is made inside a
+transaction. So the steps can be taken up again after a kill at any line.
+"""
+
+from datetime import datetime, timedelta
+from typing import TYPE_CHECKING, Any
+
+from django.db.models import Max
+from django.utils import timezone
+
+from tuning import wording
+from tuning.models import Change, Mode, Tuner, Write
+from tuning.states import State
+from tuning.targets import leases
+from tuning.targets.base import Live, Stale, TargetError, Unanswered
+from tuning.targets.reading import Move, Reading, shown
+from workers.models import PoolWindow
+
+if TYPE_CHECKING:
+    from tuning.targets.attached import AttachedTarget
+
+_CAP_LOOKBACK = timedelta(minutes=10)
+
+
+class Writer:
+    """One change, on its way to an attached target or back. Use it under the target's lease."""
+
+    def __init__(self, target: "AttachedTarget", change: Change) -> None:
+        self.target, self.change, self.knob = target, change, change.knob
+        self.is_applying = change.state == State.APPLYING
+        self.forth = Move(change.knob, change.from_value, change.to_value)
+        self.ready_timeout_s = target.connection["ready_timeout_s"]
+
+    def send(self) -> None:
+        write = self._stored() or self._begin()
+        if write and self.is_applying and not write.by_hand and not write.failure:
+            leases.confirm()
+            try:
+                self.target.put(self.forth)
+            except TargetError as error:  # Even when Stale: part of a fleet may have been set.
+                self._fail(write, str(error), unanswered=isinstance(error, Unanswered))
+            else:
+                self._mark_written()
+
+    def read_back(self) -> Live | None:
+        write = self._stored()
+        if not write:
+            return None
+        if write.by_hand:
+            return self._await_person(write)
+        if not self.is_applying:
+            return self._roll_back(write)
+        live = None if write.failure else self._watch(write)
+        if write.failure:
+            self._restore(write)
+        return live
+
+    def _stored(self) -> Write | None:
+        return self.change.writes.filter(state=self.change.state).first()
+
+    def _begin(self) -> Write | None:
+        try:
+            reading = self.target.inspect()
+        except TargetError as error:
+            if self._may_retry(error, self.change.state_since):
+                return None
+            last = shown(self.change.pool.knobs.get(self.knob))
+            raise TargetError(f"{error} Nothing was sent; {self.knob} was last {last}.") from None
+        by_hand = bool(self.target.why_by_hand(self.knob))
+        self.forth.check(reading.values)
+        if self.is_applying and not by_hand:
+            self._check_untouched(reading)
+        return self.change.writes.create(
+            state=self.change.state, by_hand=by_hand, saved=reading.config
+        )
+
+    def _may_retry(self, error: TargetError, since: datetime) -> bool:
+        """A change can be proposed again, but a harmful value must not stay because of a blip."""
+        in_time = not _has_passed(self.ready_timeout_s, since)
+        return not self.is_applying and isinstance(error, Unanswered) and in_time
+
+    def _check_untouched(self, reading: Reading) -> None:
+        found = reading.values[self.knob]
+        if found != self.change.from_value:
+            raise Stale(f"Someone else set {self.knob} to {shown(found)}, which stays.")
+        if Tuner.of(self.change.pool).mode == Mode.ADVISE:
+            raise Stale("The pool was put in advise mode, which never writes a knob.")
+        if reading.fault:
+            raise TargetError(
+                f"{reading.fault} That was so before the change, so nothing was sent; "
+                f"{self.knob} is {shown(found)}."
+            )
+
+    def _watch(self, write: Write) -> Live | None:
+        try:
+            reading = self.target.inspect()
+        except TargetError as error:
+            why_not = str(error)
+        else:
+            self.forth.check(reading.values)
+            why_not = self._why_not_serving(reading, self.change.to_value)
+            if not why_not:
+                return Live(timezone.now(), self._no_effect(reading))
+            if reading.fault:
+                self._fail(write, reading.fault)
+                return None
+        if _has_passed(self.ready_timeout_s, self.change.applied_at or write.started_at):
+            waited = wording.duration(self.ready_timeout_s)
+            self._fail(write, f"It was not serving within {waited}. {why_not}")
+        return None
+
+    def _restore(self, write: Write) -> None:
+        """Raises the change's failure once the old value is back, or cannot be brought back."""
+        assert write.failed_at
+        try:
+            if not self._go_back(write, write.saved, write.failed_at):
+                return
+        except Stale:
+            raise
+        except TargetError as error:
+            raise TargetError(f"{write.failure} {error}") from None
+        # A call that got no answer may still land. Stay to undo it if it does.
+        if not write.unanswered or _has_passed(
+            self.target.connection["timeout_s"], write.failed_at
+        ):
+            old = shown(self.change.from_value)
+            raise TargetError(f"{write.failure} {self.knob} has its old value, {old}.")
+
+    def _roll_back(self, write: Write) -> Live | None:
+        applied = self.change.writes.filter(state=State.APPLYING).first() or write
+        is_back = self._go_back(write, applied.saved, write.started_at)
+        return Live(timezone.now()) if is_back else None
+
+    def _go_back(self, write: Write, saved: dict[str, Any], since: datetime) -> bool:
+        """Whether the old value serves. Raises TargetError, with the value now, on giving up."""
+        trouble = self._send_back(write, saved)
+        overdue = _has_passed(self.ready_timeout_s, since)
+        try:
+            reading = self.target.inspect()
+        except TargetError as error:
+            if not overdue:
+                return False
+            raise TargetError(self._unreadable(write, error)) from None
+        self.forth.check(reading.values)
+        why_not = self._why_not_serving(reading, self.change.from_value)
+        found = reading.values[self.knob]
+        if not why_not and not isinstance(trouble, Unanswered):
+            return True
+        refused = trouble and not isinstance(trouble, Unanswered)
+        if overdue or (refused and found != self.change.from_value):
+            cause = trouble or why_not
+            raise TargetError(f"Going back did not finish: {cause} {self.knob} is {shown(found)}.")
+        return False
+
+    def _send_back(self, write: Write, saved: dict[str, Any]) -> TargetError | None:
+        force = write.unanswered and not write.sent_back
+        leases.confirm()
+        try:
+            self.target.put(Move(self.knob, self.forth.new, self.forth.old, saved, force))
+        except TargetError as error:
+            return error
+        if not write.sent_back:
+            write.sent_back = True
+            write.save(update_fields=["sent_back"])
+            if not self.is_applying:
+                self._mark_written()
+        return None
+
+    def _unreadable(self, write: Write, error: TargetError) -> str:
+        old, new = shown(self.change.from_value), shown(self.change.to_value)
+        if write.sent_back:
+            return f"{self.knob} was set back to {old}, but cannot be read: {error}"
+        return (
+            f"{self.knob} is {old} wherever the target could be reached, and may be {new} "
+            f"elsewhere; drift will show which. {error}"
+        )
+
+    def _await_person(self, write: Write) -> Live | None:
+        wanted = self.change.to_value if self.is_applying else self.change.from_value
+        seen_at = self.change.applied_at if self.is_applying else self.change.rolled_back_at
+        try:
+            reading = self.target.inspect()
+        except TargetError as error:
+            why_not = str(error)  # A rollout may take it down for a while.
+        else:
+            self.forth.check(reading.values)
+            if not seen_at and reading.values[self.knob] == wanted:
+                self._mark_written()
+            if not (why_not := self._why_not_serving(reading, wanted)):
+                return Live(timezone.now(), self._no_effect(reading))
+        if seen_at and _has_passed(self.ready_timeout_s, seen_at):
+            raise TargetError(f"{self.knob} was set to {shown(wanted)} by hand. {why_not}")
+        timeout_s = self.target.connection["by_hand_timeout_s"]
+        if not seen_at and _has_passed(timeout_s, write.started_at):
+            raise Stale(f"It was not seen live within {wording.duration(timeout_s)}. {why_not}")
+        return None
+
+    def _why_not_serving(self, reading: Reading, wanted: Any) -> str:
+        if reading.fault:
+            return reading.fault
+        if reading.values[self.knob] != wanted:
+            return f"{self.knob} reads back as {shown(reading.values[self.knob])}."
+        return self.target.waits_for(self.knob, reading)
+
+    def _no_effect(self, reading: Reading) -> str:
+        if self.knob != "max_replicas" or reading.replicas is None:
+            return ""
+        since = timezone.now() - _CAP_LOOKBACK
+        recent = PoolWindow.objects.filter(pool=self.change.pool, start__gte=since)
+        peak = max(recent.aggregate(n=Max("replicas"))["n"] or 0, reading.replicas)
+        if peak < min(self.change.from_value, self.change.to_value):
+            return f"It has no effect on serving: the pool has needed at most {peak:g} replicas."
+        return ""
+
+    def _fail(self, write: Write, failure: str, *, unanswered: bool = False) -> None:
+        leases.confirm()
+        write.failure, write.failed_at, write.unanswered = failure, timezone.now(), unanswered
+        write.save(update_fields=["failure", "failed_at", "unanswered"])
+
+    def _mark_written(self) -> None:
+        field = "applied_at" if self.is_applying else "rolled_back_at"
+        setattr(self.change, field, timezone.now())
+        self.change.save(update_fields=[field])
+
+
+def _has_passed(seconds: float, since: datetime) -> bool:
+    return (timezone.now() - since).total_seconds() > seconds
