@@ -10,8 +10,8 @@ from workers.periodic import periodic
 
 @periodic(10, "work")
 def roll_history() -> None:
-    follow_time_zone()
-    roll_up(timezone.now(), for_s=8)
+    if roll_up(timezone.now(), for_s=8):
+        follow_time_zone()
 
 
 @periodic(10, "work")

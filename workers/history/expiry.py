@@ -70,7 +70,7 @@ def follow_time_zone() -> None:
             _move_days(measure, old, new)
         if state.quarters_from_s:
             # The new day that the oldest quarters begin in is no longer all in quarters.
-            state.quarters_from_s = new.after(state.quarters_from_s, DAY_S)
+            state.quarters_from_s = state.closed_to_s = new.after(state.quarters_from_s, DAY_S)
             state.minutes_from_s = max(state.minutes_from_s, state.quarters_from_s)
         state.save()
 

@@ -1,5 +1,6 @@
 """Keep the roll-ups equal to the windows and holds, however late those are written."""
 
+import logging
 from datetime import datetime
 from time import monotonic
 from typing import Any
@@ -17,6 +18,8 @@ from workers.history.tiers import MINUTE_S, QUARTER_S, SPANS_S, Stretch, Tiers, 
 from workers.history.totals import WHOLE_POOL, Spend
 from workers.history.windows import LOAD, TRAFFIC
 from workers.models import Hold, PoolWindow, RolledHold, RollupState, TenantWindow
+
+log = logging.getLogger(__name__)
 
 MEASURES: tuple[Measure[Any], ...] = (TRAFFIC, LOAD, SPEND, SLOS)
 WINDOWS = (TenantWindow, PoolWindow)
@@ -54,7 +57,10 @@ def _roll_oldest(until_s: int, now: datetime) -> bool:
         span_s = tiers.finest_s(oldest.timestamp())
         start_s = tiers.floor(oldest.timestamp(), span_s)
         end_s = min(tiers.after(start_s, max(span_s, QUARTER_S)), until_s)
-        _roll(tiers, span_s, start_s, end_s, now)
+        if start_s < state.closed_to_s:
+            _pass_over(moment(end_s), now)
+        else:
+            _roll(tiers, span_s, start_s, end_s, now)
     if oldest or end_s > state.rolled_to_s:
         state.rolled_to_s = max(state.rolled_to_s, end_s)
         state.save()
@@ -81,6 +87,13 @@ def _roll(tiers: Tiers, span_s: int, start_s: int, end_s: int, now: datetime) ->
             ledger.add_to(measure, tiers, longer_s, changes)
     if scope.unrolled:
         _mark(pending, scope, now)
+
+
+def _pass_over(end: datetime, now: datetime) -> None:
+    log.warning("Usage from before %s is left out: a change of time zone closed those days.", end)
+    _claim_holds(end, end)
+    for model in WINDOWS:
+        model.objects.filter(rolled_at=None, start__lt=end).update(rolled_at=now)
 
 
 def _mark(pending: list[QuerySet[Any]], scope: Scope, now: datetime) -> None:

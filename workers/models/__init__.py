@@ -1,4 +1,5 @@
 from workers.models.billing import BillingSettings, EngineerHours, Penalty
+from workers.models.job import Job, JobChunk
 from workers.models.pool import Pool
 from workers.models.price import FailurePrice, Price
 from workers.models.replica import Hold, Host, Replica, StoredProfile
@@ -26,6 +27,8 @@ __all__ = [
     "FailurePrice",
     "Hold",
     "Host",
+    "Job",
+    "JobChunk",
     "LoadRollup",
     "Penalty",
     "Pool",

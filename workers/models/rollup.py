@@ -16,6 +16,8 @@ class RollupState(models.Model):
     quarters_from_s = models.BigIntegerField(default=0)
     # The zone whose midnights the days start at.
     time_zone = models.CharField(max_length=64)
+    # Days before this were cut in an earlier zone, so nothing more can be added to them.
+    closed_to_s = models.BigIntegerField(default=0)
     # Raised by every write, so that a reader can tell that it saw one state throughout.
     version = models.BigIntegerField(default=0)
 
