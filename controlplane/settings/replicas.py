@@ -20,3 +20,5 @@ HOST_NAME = setting("HOST_NAME", socket.gethostname(), str)
 REPLICA_THREADS = setting("REPLICA_THREADS", 1, count)
 # What replicas on the CPU may take together. By default, all that the host or container has.
 CPU_MEMORY_MIB: int | None = setting("CPU_MEMORY_MIB", None, count)
+
+JOB_RESULTS_DAYS = setting("JOB_RESULTS_DAYS", 7, count)

@@ -58,7 +58,7 @@ class Room:
 
 
 def place(rooms: Sequence[Room]) -> Room | None:
-    """Of the devices that it fits on, the one with the fewest replicas, then the most free memory."""
+    """Of the devices that it fits on, the one with the fewest replicas, then the emptiest."""
     fitting = [room for room in rooms if room.free_mib > 0 and room.needed_mib <= room.free_mib]
     return min(fitting, key=lambda room: (len(room.taken_mib), -room.free_mib), default=None)
 

@@ -14,7 +14,7 @@ SAMPLES_PER_CELL = 25
 
 
 class Learner:
-    """Fits `fixed + per input + per unit of size`, since live batches leave most of a grid empty."""
+    """Fits `fixed + per input + per unit of size`, as live batches leave most of a grid empty."""
 
     def __init__(self, known: Iterable[Point] = ()) -> None:
         self._cells: dict[tuple[int, int], deque[Point]] = defaultdict(

@@ -96,7 +96,7 @@ class Records:
         return replica.pk
 
     def _close_leftovers(self) -> None:
-        """Replicas die with their worker, so those of the last run ended at their last heartbeat."""
+        """Replicas die with their worker, so the last run's ended at their last heartbeat."""
         for replica in Replica.objects.filter(host=self._host, ended_at=None):
             hold = Hold.objects.filter(replica=replica).first()
             replica.ended_at = hold.end if hold else replica.started_at

@@ -38,7 +38,7 @@ class _Backoff:
 
 
 class Supervisor:
-    """Each step of a tick fails alone, so replicas are still replaced while the database is down."""
+    """Each step fails alone, so replicas are replaced even while the database is down."""
 
     def __init__(self) -> None:
         self._devices: list[Device] = []

@@ -33,11 +33,3 @@ class MemoryMeter:
         if now >= self._read_again_at:
             self._read_again_at, self._last_mib = now + _FRESH_S, self.peak_mib()
         return self._last_mib
-
-
-def is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
-        return True
-    # torch's CPU allocator, cuBLAS and cuDNN raise a plain RuntimeError.
-    signs = ("out of memory", "can't allocate memory", "_alloc_failed")
-    return isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)

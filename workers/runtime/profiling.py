@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from statistics import median
 from typing import Any
 
-from workers.runtime.memory import MemoryMeter, is_out_of_memory
-from workers.runtime.models.base import LoadError, Model, run_batch
+from workers.runtime.memory import MemoryMeter
+from workers.runtime.models.base import LoadError, Model, is_out_of_memory, run_batch
 from workers.runtime.sizes import input_size
 from workers.scheduling.profile import Point, Profile
 

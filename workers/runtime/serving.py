@@ -6,8 +6,8 @@ from contextlib import closing
 
 from workers.runtime.launch import Launch
 from workers.runtime.link import DIAL_TIMEOUT_S, Link
-from workers.runtime.memory import MemoryMeter, is_out_of_memory
-from workers.runtime.models.base import Model, run_batch
+from workers.runtime.memory import MemoryMeter
+from workers.runtime.models.base import Model, is_out_of_memory, run_batch
 from workers.runtime.protocol import BadMessage, Batch, Drain, Drained, Failure, Result, encode
 from workers.runtime.reports import Pulse, Reporter
 from workers.runtime.sizes import input_size

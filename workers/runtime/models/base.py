@@ -53,3 +53,11 @@ def run_batch(model: Model, inputs: list[Any], group_by_length: bool) -> list[An
     if len(outputs) != count:
         raise RuntimeError(f"predict returned {len(outputs)} outputs for {count} inputs.")
     return outputs
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    # torch's CPU allocator, cuBLAS and cuDNN raise a plain RuntimeError.
+    signs = ("out of memory", "can't allocate memory", "_alloc_failed")
+    return isinstance(error, RuntimeError) and any(sign in str(error).lower() for sign in signs)

@@ -9,7 +9,7 @@ from workers.runtime.spec import checked_model
 
 
 def load_model(spec: dict[str, Any], permissions: Permissions, progress: Progress) -> Model:
-    """Raises LoadError or Invalid. Heavy libraries are imported only for the model that needs them."""
+    """Raises LoadError or Invalid. torch is imported only for a model that needs it."""
     # Checked again on this host, whose settings and files may differ from those that saved it.
     checked_model(spec, permissions.folders)
     if spec["runtime"] == "python":

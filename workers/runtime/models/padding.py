@@ -14,7 +14,7 @@ def batch_bucket(count: int) -> int:
 
 
 def length_bucket(tokens: int, max_tokens: int) -> int:
-    """The smallest of 16, 24, 32, 48, 64, ... that holds `tokens`, and never past the model's limit."""
+    """The smallest of 16, 24, 32, 48, 64, ... that holds `tokens`, up to `max_tokens`."""
     return min(batch_bucket(max(tokens, SHORTEST_BUCKET)), max_tokens)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from workers.runtime.memory import is_out_of_memory
+from workers.runtime.models.base import is_out_of_memory
 
 Arrays = dict[str, np.ndarray]
 Forward = Callable[..., torch.Tensor]

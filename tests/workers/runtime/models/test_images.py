@@ -1,0 +1,57 @@
+import base64
+import io
+
+import pytest
+import torch
+import transformers
+from PIL import Image
+
+from tests.workers.runtime.models.tiny import load, write_json
+
+
+@pytest.fixture(scope="module")
+def model(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("resnet")
+    torch.manual_seed(0)
+    config = transformers.ResNetConfig(hidden_sizes=[8], depths=[1], embedding_size=8, num_labels=7)
+    transformers.ResNetForImageClassification(config).save_pretrained(folder)
+    processor = {"image_processor_type": "ConvNextImageProcessor", "size": 32}
+    write_json(folder / "preprocessor_config.json", processor)
+    return load(folder, "image-classification")
+
+
+def picture(colour, size=(50, 40), mode="RGB", form="PNG"):
+    file = io.BytesIO()
+    Image.new(mode, size, colour).save(file, form)
+    return file.getvalue()
+
+
+def test_a_batched_image_gets_the_labels_that_it_gets_alone(model):
+    images = [picture("red"), picture("blue", (90, 200), form="JPEG"), picture(9, mode="L")]
+    together = model.predict(images)
+    assert together[0] != together[1]
+    for image, labels in zip(images, together, strict=True):
+        expected = model.predict([image])[0]
+        assert labels == [one | {"score": pytest.approx(one["score"])} for one in expected]
+        assert len(labels) == 5
+
+
+def test_bytes_base64_and_a_data_url_are_the_same_image(model):
+    image = picture("green")
+    text = base64.encodebytes(image).decode()
+    assert model.predict([image]) == model.predict([text])
+    assert model.predict([image]) == model.predict([f"data:image/png;base64,{text}"])
+
+
+@pytest.mark.parametrize(
+    "value", ["http://cats.invalid/cat.png", "", 7, None, ["x"], picture("red")[:60]], ids=repr
+)
+def test_what_is_no_image_is_refused(model, value):
+    with pytest.raises(ValueError, match="must be an image"):
+        model.predict([value])
+
+
+@pytest.mark.parametrize("size", [(8000, 8000), (5000, 1)])
+def test_an_image_that_would_fill_memory_is_refused(model, size):
+    with pytest.raises(ValueError, match="at most 50,000,000 pixels"):
+        model.predict([picture(0, size, "1")])

@@ -1,0 +1,1 @@
+"""Bulk jobs: files of inputs that run on spare capacity."""
