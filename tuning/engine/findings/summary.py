@@ -1,0 +1,119 @@
+"""What the findings read, and what they say."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from decimal import Decimal
+from typing import Any
+
+from tenants.arithmetic.sketch import Sketch
+from tuning.engine.plots import Mark, Plot, Series
+from workers.scheduling.knobs import Knobs
+
+
+@dataclass(frozen=True)
+class TenantSummary:
+    """Each series has one value for each of the pool's `times_s`."""
+
+    slo_ms: float
+    requests: Series = ()  # Those that count toward the SLO.
+    late: Series = ()  # Answered late, failed, shed or refused for a full queue.
+    p50_ms: Series = ()
+    p99_ms: Series = ()
+
+
+@dataclass(frozen=True)
+class Day:
+    """One tenant's whole day in the pool."""
+
+    start_s: float
+    requests: int
+    p99_ms: float | None = None
+    usd: Decimal | None = None  # With its share of idle time.
+
+
+@dataclass(frozen=True)
+class Budget:
+    tenant: str
+    cap_usd: Decimal
+    # This month's running total: what was spent up to `now_s`, then the forecast to its end.
+    total_usd: Sequence[tuple[float, Decimal]]
+    now_s: float
+
+
+@dataclass(frozen=True)
+class Peer:
+    """A pool of the same model, over the same time."""
+
+    pool: str
+    requests_per_s: float
+    replicas: float
+    slo_ms: float  # Its tightest.
+
+
+@dataclass(frozen=True)
+class PoolSummary:
+    """A pool's recent past. A finding whose figures are left out stays quiet."""
+
+    slug: str
+    knobs: Knobs
+    # The start of each step, evenly spaced, in epoch seconds. Each series has a value for each.
+    times_s: Sequence[float] = ()
+    tenants: Mapping[str, TenantSummary] = field(default_factory=dict)
+    replicas: Series = ()
+    utilization: Series = ()  # From 0 to 1.
+    queue_depth: Series = ()
+    batch_size: Series = ()  # The mean.
+    memory_share: Series = ()  # The peak, from 0 to 1.
+    cache_hit_rate: Series = ()
+    # Over all the steps.
+    batch_fill: float | None = None
+    batch_ms: float | None = None  # The mean time that a batch ran.
+    formation_ms: Sketch = field(default_factory=Sketch)
+    padding_share: float | None = None
+    out_of_memory: int = 0
+    memory_waits: int = 0  # Replicas or requests that wait for memory.
+    sizes: Sequence[int] = ()  # Of recent requests.
+    # The last weeks by tenant, oldest first, and the changes and model versions in them.
+    days: Mapping[str, Sequence[Day]] = field(default_factory=dict)
+    changes: Sequence[Mark] = ()
+    budgets: Sequence[Budget] = ()
+    peers: Sequence[Peer] = ()
+
+    @property
+    def step_s(self) -> float:
+        return self.times_s[1] - self.times_s[0] if len(self.times_s) > 1 else 10
+
+    @property
+    def requests(self) -> list[float | None]:
+        """All tenants' requests in each step."""
+        series = [tenant.requests for tenant in self.tenants.values() if tenant.requests]
+        return [sum(k) if (k := known(step)) else None for step in zip(*series, strict=True)]
+
+    @property
+    def replicas_now(self) -> float:
+        return (known(self.replicas) or [0])[-1]
+
+
+@dataclass(frozen=True)
+class Finding:
+    name: str
+    summary: str  # One sentence.
+    move: str  # What is usually done about it.
+    evidence: dict[str, Any]
+    plot: Plot
+
+    def to_json(self) -> dict[str, Any]:
+        return asdict(self)
+
+
+def known(series: Iterable[float | None]) -> list[float]:
+    return [value for value in series if value is not None]
+
+
+def aligned(*series: Series) -> list[tuple[Any, ...]]:
+    """The steps in which every one of the series has a value."""
+    return [step for step in zip(*series, strict=False) if None not in step]
+
+
+def times(series: Series, factor: float) -> list[float | None]:
+    return [None if value is None else value * factor for value in series]

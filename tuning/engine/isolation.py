@@ -1,0 +1,119 @@
+"""When a pool of its own, for one tenant or for large inputs, beats sharing."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from tuning.engine.arrivals import Arrivals
+from tuning.engine.findings.batching import size_clusters
+from tuning.engine.forecast import Forecast
+from tuning.engine.predictions import predict
+from tuning.engine.situation import Situation
+from tuning.engine.steps import Isolation, Step
+from tuning.engine.summaries import effect
+from tuning.engine.target import Search, Target, deployed
+from tuning.engine.thresholds import Thresholds
+from tuning.engine.words import counted
+
+# Two pools take at least two replicas, so one that holds on two or fewer cannot be beaten.
+_TWO_POOLS = 2
+
+
+def isolating_step(
+    situation: Situation, stretches: Sequence[Arrivals], shared: Target
+) -> Step | None:
+    """Tries the tightest tenant and the burstiest."""
+    busy = stretches[0]
+    if len(busy.counts()) < 2 or not _can_be_beaten(situation, shared):
+        return None
+    tightest = min(busy.counts(), key=lambda slug: situation.twin.promises[slug].slo_ms)
+    peaks = peak_ratios(busy)
+    for slug in dict.fromkeys((max(peaks, key=peaks.__getitem__), tightest)):
+        pool = situation.isolated_pool.format(tenant=slug)
+        route = {"pool": pool, "weight": 1, "max_size": None}
+        placement = situation.knobs.placement | {slug: [route]}
+        if not situation.allows("placement", placement):
+            continue
+        own_stretches = [own for stretch in stretches if len(own := stretch.only([slug]))]
+        rest = [other for stretch in stretches if len(other := stretch.without([slug]))]
+        targets = _split_targets(situation, shared, own_stretches, rest)
+        if targets is None:
+            continue
+        # A new pool starts at its best: it has no present setting to move from.
+        fresh = replace(situation, refused=(), knobs=replace(situation.knobs, placement={}))
+        own_target = replace(targets[0], knobs=replace(targets[0].knobs, placement={}))
+        knobs = deployed(
+            fresh, Forecast(situation.twin, own_stretches, own_target.excused), own_target
+        )
+        before = predict(situation.twin, situation.knobs, busy)
+        after = predict(situation.twin, situation.knobs, rest[0])
+        after = after.beside(predict(situation.twin, knobs, own_stretches[0]))
+        if not after.expected.breached - before.expected.breached:
+            summary = f"Give {slug} a pool of its own: {effect(before.expected, after.expected)}."
+            isolation = Isolation(slug, pool, knobs)
+            return Step(
+                "placement", situation.knobs.placement, placement, summary, before, after, isolation
+            )
+    return None
+
+
+def split_advice(situation: Situation, busy: Arrivals, shared: Target) -> str | None:
+    """Whether small and large inputs would be served better apart."""
+    if len(situation.twin.profile.input_sizes) == 1 or not _can_be_beaten(situation, shared):
+        return None
+    if (clusters := size_clusters(busy.sizes, Thresholds())) is None:
+        return None
+    is_small = busy.sizes <= clusters[1]
+    if (targets := _split_targets(situation, shared, [busy[is_small]], [busy[~is_small]])) is None:
+        return None
+    small, large = targets
+    together = (
+        f"where one pool needs {shared.replicas}" if shared.holds else "which one pool cannot"
+    )
+    return (
+        f"A pool of {counted(small.replicas, 'replica')} for inputs up to size {clusters[1]}, and one "
+        f"of {large.replicas} for larger ones, would hold the SLOs, {together}."
+    )
+
+
+def peak_ratios(arrivals: Arrivals) -> dict[str, float]:
+    """Each tenant's busiest step over its mean one. Steps are long enough to make chance small."""
+    ratios = {}
+    elapsed = (arrivals.times_ms - arrivals.times_ms[0]) / (arrivals.span_ms or 1)
+    counts = arrivals.counts()
+    order = np.argsort(arrivals.owners, kind="stable")
+    for slug, own in zip(
+        counts, np.split(elapsed[order], np.cumsum(list(counts.values()))), strict=False
+    ):
+        steps = int(np.clip(len(own) // 10, 1, 1000))
+        ratios[slug] = float(np.histogram(own, steps, (0, 1))[0].max() * steps / len(own))
+    return ratios
+
+
+def _can_be_beaten(situation: Situation, shared: Target) -> bool:
+    has_room = _most(situation) >= _TWO_POOLS and "placement" in situation.movable
+    return has_room and (not shared.holds or shared.replicas > _TWO_POOLS)
+
+
+def _most(situation: Situation) -> int:
+    return min(situation.most_replicas or 1024, situation.affordable_replicas or 1024)
+
+
+def _split_targets(
+    situation: Situation, shared: Target, one: Sequence[Arrivals], other: Sequence[Arrivals]
+) -> tuple[Target, Target] | None:
+    """Both parts' targets, if together they beat the shared one by more than the twin's error."""
+    most = _most(situation)
+    if shared.holds:
+        most = min(shared.replicas - 1, int(shared.replicas * (1 - situation.twin.error)))
+    targets = []
+    for part, reserved in ((other, 1), (one, 0)):
+        if most - reserved < 1:
+            return None
+        target = Search(replace(situation, most_replicas=most - reserved), part).best()
+        if not target.holds or not set(target.excused) <= set(shared.excused):
+            return None
+        targets.append(target)
+        most -= target.replicas
+    return targets[1], targets[0]

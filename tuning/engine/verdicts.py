@@ -1,0 +1,270 @@
+"""Whether a change helped: what was measured after it, against a replay without it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import StrEnum
+from functools import cached_property
+
+from tuning.engine import pressure
+from tuning.engine.arrivals import Arrivals
+from tuning.engine.candidates import differences
+from tuning.engine.fleet import Counts
+from tuning.engine.outcome import Outcome, Promise, Tally
+from tuning.engine.predictions import Predictor
+from tuning.engine.replay import Replay
+from tuning.engine.search import harm
+from tuning.engine.sizing import Deployment
+from tuning.engine.twin import Twin
+from tuning.engine.words import counted, listed, percent
+from workers.scheduling.knobs import Knobs
+
+FIRST_CHECK_REQUESTS = 1000
+FEWEST_LATE = 5
+WORSE = 1.5
+# A gross breach is acted on at once: this many late, and this share of a tenant's requests.
+GROSS_LATE = 20
+GROSS_SHARE = 0.25
+_BETTER = 0.9
+_DEARER = 1.1
+_HISTORY_REQUESTS = 30_000
+# Knobs that leave the replica count alone, so that the replay may follow the measured count.
+_NOT_SCALING = {
+    "batch_timeout_ms",
+    "timeout_floor_ms",
+    "tenant_timeouts_ms",
+    "policy",
+    "priority_watermark",
+}
+
+
+class Decision(StrEnum):
+    WAIT = "wait"
+    KEEP = "keep"
+    ROLL_BACK = "roll_back"
+    INCONCLUSIVE = "inconclusive"
+
+
+@dataclass(frozen=True)
+class Verdict:
+    decision: Decision
+    reason: str
+    replayed: Outcome | None = None  # The same arrivals with the old knobs, where that was run.
+
+
+@dataclass(frozen=True)
+class Period:
+    """What a pool did over some time."""
+
+    tenants: Mapping[str, Tally] = field(default_factory=dict)
+    replicas: float | None = None  # The mean.
+    arrivals: Arrivals | None = None  # Refused ones too.
+    ready: Counts = ()  # The count of ready replicas over that time, where it is known.
+
+
+@dataclass(frozen=True)
+class Observation:
+    promises: Mapping[str, Promise]
+    old: Knobs
+    new: Knobs
+    before: Period  # Just before the change.
+    after: Period  # Since the new value was live and the older backlog had left.
+    twin: Twin | None  # Calibrated on the time before. None when there is no trusted one.
+    history: Sequence[Arrivals] = ()  # The long past, or its busiest and quietest stretches.
+    min_requests: int = 10_000
+    is_observed: bool = False  # Whether `observe_s` has passed.
+    is_out_of_time: bool = False  # Whether the cooldown has ended too.
+
+
+def judge(observation: Observation) -> Verdict:
+    case = _Case(observation)
+    if reason := case.harm_done():
+        return case.verdict(Decision.ROLL_BACK, reason)
+    undecided = Decision.INCONCLUSIVE if observation.is_out_of_time else Decision.WAIT
+    if not case.requests:
+        return Verdict(
+            undecided, "No request has arrived since the change, so nothing is known of it."
+        )
+    if case.requests < observation.min_requests:
+        seen = (
+            f"{case.requests:,} of the {observation.min_requests:,} requests that a verdict takes"
+        )
+        return Verdict(undecided, f"The pool has seen {seen}.")
+    if not observation.is_observed:
+        return Verdict(Decision.WAIT, "No harm so far; the observation has yet to end.")
+    if reason := case.cost_wasted():
+        return case.verdict(Decision.ROLL_BACK, reason)
+    if reason := case.doubt():
+        return case.verdict(undecided, reason)
+    return case.verdict(Decision.KEEP, case.gain())
+
+
+def guard(observation: Observation) -> Verdict | None:
+    """The check that stays armed after a verdict. It replays only when a tenant is over budget."""
+    case = _Case(observation)
+    reason = case.harm_done()
+    return case.verdict(Decision.ROLL_BACK, reason) if reason else None
+
+
+class _Case:
+    def __init__(self, observation: Observation) -> None:
+        self._seen = seen = observation
+        self.measured = self._outcome(seen.after)
+        self.requests = sum(tally.requests for tally in self.measured.tenants.values())
+
+    def verdict(self, decision: Decision, reason: str) -> Verdict:
+        if self._replayed is None:
+            reason += (
+                " There was no trusted twin to replay on, so this compares with the time before."
+            )
+        return Verdict(decision, reason, self._replayed)
+
+    def harm_done(self) -> str | None:
+        tenants = self.measured.tenants
+        for slug in sorted(self.measured.breached, key=lambda slug: -tenants[slug].late_share):
+            if self._is_clear_breach(slug) and self._is_worse(slug):
+                return f"{self._on_time(slug)}."
+        return None
+
+    def cost_wasted(self) -> str | None:
+        measured, baseline = self.measured, self._baseline
+        if not baseline.replicas or measured.replicas <= _DEARER * baseline.replicas:
+            return None
+        if harm(measured) < _BETTER * harm(baseline):
+            return None
+        if self._replayed and self._seen.twin and self._seen.after.arrivals:
+            # The rise must be the knob's doing, and of no use at the busiest time either.
+            if self._run(self._seen.new, self._seen.after).replicas <= _DEARER * baseline.replicas:
+                return None
+            if any(
+                harm(p.cautious(self._seen.new)) < _BETTER * harm(p.cautious(self._seen.old))
+                for p in self._history
+            ):
+                return None
+        elif not self._moves_the_count():
+            return None
+        return (
+            f"The pool ran {counted(measured.replicas, 'replica')} against "
+            f"{baseline.replicas:.3g} {self._otherwise}, and no SLO gained by it."
+        )
+
+    def doubt(self) -> str | None:
+        seen, measured = self._seen, self.measured
+        if measured.breached and harm(measured) >= _BETTER * harm(self._baseline):
+            worst = max(measured.breached, key=lambda slug: measured.tenants[slug].late_share)
+            return f"{self._on_time(worst)}: neither clearly better nor clearly worse."
+        for past in self._history if seen.new != seen.old else ():
+            if (new := past.expected(seen.new)).breached:
+                old = past.expected(seen.old)
+                if broken := new.breached - old.breached:
+                    return f"No harm was seen, but on earlier traffic it would break the SLO of {listed(sorted(broken))}."
+        return None
+
+    def gain(self) -> str:
+        measured, baseline = self.measured, self._baseline
+        helped = [slug for slug in baseline.breached if slug in measured.tenants]
+        if helped:
+            best = max(
+                helped,
+                key=lambda s: baseline.tenants[s].late_share - measured.tenants[s].late_share,
+            )
+            return f"{self._on_time(best)}."
+        held = f"Every SLO held over {self.requests:,} requests"
+        if measured.replicas and measured.replicas * _DEARER < baseline.replicas:
+            fewer = counted(measured.replicas, "replica")
+            return f"{held}, on {fewer} against {baseline.replicas:.3g} {self._otherwise}."
+        return f"{held}."
+
+    def _is_clear_breach(self, slug: str) -> bool:
+        tally, seen = self.measured.tenants[slug], self._seen
+        if tally.late >= GROSS_LATE and tally.late_share >= max(
+            GROSS_SHARE, 2 * seen.promises[slug].budget
+        ):
+            return True
+        return tally.late >= FEWEST_LATE and self.requests >= min(
+            FIRST_CHECK_REQUESTS, seen.min_requests
+        )
+
+    def _is_worse(self, slug: str) -> bool:
+        tally, promise = self.measured.tenants[slug], self._seen.promises[slug]
+        other = self._baseline.tenants.get(slug, Tally(0, 0))
+        if other.holds(promise):
+            return tally.late_share > WORSE * (other.late_share + self._unexplained(slug))
+        # It was in breach anyway, so it may lose where the pool as a whole gains.
+        if harm(self.measured) < harm(self._baseline):
+            return False
+        late_share = min(1, other.late_share + self._unexplained(slug))
+        # Most requests cannot be half again as late, but fewer can be on time, or all be later.
+        return (
+            tally.late_share > WORSE * late_share
+            or WORSE * (1 - tally.late_share) < 1 - late_share - promise.budget
+            or (
+                tally.late_share >= late_share > 1 / WORSE
+                and (tally.p99_ms or 0) > WORSE**2 * (other.p99_ms or 1e18)
+            )
+        )
+
+    def _unexplained(self, slug: str) -> float:
+        """The share that was late before the change for reasons that the twin does not see."""
+        before = self._seen.before.tenants.get(slug)
+        if not before or not before.late or self._replayed is None or self._replayed_before is None:
+            return 0
+        return max(
+            0, before.late_share - self._replayed_before.tenants.get(slug, before).late_share
+        )
+
+    def _moves_the_count(self) -> bool:
+        return not set(differences(self._seen.old, self._seen.new)) <= _NOT_SCALING
+
+    def _on_time(self, slug: str) -> str:
+        tally, other = self.measured.tenants[slug], self._baseline.tenants.get(slug)
+        against = f", against {percent(other.on_time_percent)} {self._otherwise}" if other else ""
+        return f"{slug} was {percent(tally.on_time_percent)} on time over {counted(tally.requests, 'request')}{against}"
+
+    @property
+    def _otherwise(self) -> str:
+        return "before the change" if self._replayed is None else "on a replay with the old value"
+
+    @cached_property
+    def _baseline(self) -> Outcome:
+        return self._replayed or self._outcome(self._seen.before)
+
+    @cached_property
+    def _replayed(self) -> Outcome | None:
+        seen = self._seen
+        if seen.twin is None or not seen.after.arrivals:
+            return None
+        return self._run(
+            seen.old, replace(seen.after, ready=()) if self._moves_the_count() else seen.after, True
+        )
+
+    @cached_property
+    def _replayed_before(self) -> Outcome | None:
+        before = self._seen.before
+        return self._run(self._seen.old, before, True) if before.arrivals else None
+
+    @cached_property
+    def _history(self) -> list[Predictor]:
+        if (twin := self._seen.twin) is None:
+            return []
+        parts = (
+            part
+            for past in self._seen.history
+            for part in pressure.stretches(twin, past, _HISTORY_REQUESTS)
+        )
+        return [Predictor(twin, part) for part in parts if len(part)]
+
+    def _run(self, knobs: Knobs, period: Period, as_measured: bool = False) -> Outcome:
+        assert self._seen.twin and period.arrivals
+        replay = Replay(self._seen.twin, period.arrivals)
+        if as_measured and period.ready:
+            return replay.run(knobs, period.ready)
+        before = self._seen.before
+        replicas = before.ready[-1][1] if before.ready else round(before.replicas or 0)
+        return Deployment(replay, knobs, replicas or None).run(replay)
+
+    def _outcome(self, period: Period) -> Outcome:
+        promises = self._seen.promises
+        tenants = {
+            s: tally for s, tally in period.tenants.items() if tally.requests and s in promises
+        }
+        return Outcome(promises, tenants, period.replicas or 0)

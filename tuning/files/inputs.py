@@ -1,0 +1,162 @@
+"""The flags of `simulate` and `advise`: a profile, traffic, SLOs and knobs."""
+
+import sys
+from argparse import ArgumentParser
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from tenants.errors import Invalid, unknown
+from tuning.engine.arrivals import Arrivals
+from tuning.engine.outcome import Promise
+from tuning.engine.twin import Twin
+from tuning.engine.words import listed
+from tuning.files.arguments import add_trace_arguments, arrivals_from, named, number, positive
+from tuning.files.profiles import read_profile
+from tuning.files.text import read_bytes
+from workers.scheduling.knobs import POLICIES, Knobs
+
+MOST_REPLICAS = 64
+
+_DEFAULTS = Knobs()
+_MS = number(0, 600_000)
+_COUNT = number(1, 1_000_000, whole=True)
+_REPLICAS = number(1, MOST_REPLICAS, whole=True)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    twin: Twin
+    knobs: Knobs
+    arrivals: Arrivals
+    notes: list[str]  # How each file was read, and what was not used.
+
+
+def add_input_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--profile", required=True, metavar="CSV", help="batch_size,latency_ms")
+    add_trace_arguments(parser)
+    add(
+        "--slo",
+        action="append",
+        default=[],
+        type=named(positive),
+        metavar="TENANT=MS",
+        help="a p99; one for each tenant",
+    )
+    add(
+        "--weight",
+        action="append",
+        default=[],
+        type=named(positive),
+        metavar="TENANT=N",
+        help="default 1",
+    )
+    add("--json", action="store_true", help="print JSON alone")
+
+    add = parser.add_argument_group("knobs").add_argument
+    add(
+        "--max-batch",
+        type=_COUNT,
+        default=_DEFAULTS.max_batch,
+        metavar="N",
+        help="default %(default)s",
+    )
+    add(
+        "--timeout-ms",
+        type=_MS,
+        default=_DEFAULTS.batch_timeout_ms,
+        metavar="N",
+        help="default %(default)s",
+    )
+    add("--replicas", type=_REPLICAS, default=1, metavar="N", help="default %(default)s")
+    add("--policy", choices=POLICIES, default=_DEFAULTS.policy, help="default %(default)s")
+
+    add = parser.add_argument_group("as on a live pool; each is off unless given").add_argument
+    add("--floor-ms", type=_MS, default=0, metavar="N", help="the timeout floor")
+    add(
+        "--tenant-timeout-ms",
+        action="append",
+        default=[],
+        type=named(_MS),
+        metavar="TENANT=N",
+        help="a tenant's own timeout",
+    )
+    add("--watermark", type=_COUNT, metavar="N", help="a tenant with more waiting goes first")
+    add("--queue-cap", type=_COUNT, default=sys.maxsize, metavar="N", help="for each tenant")
+    add("--shed", action="store_true", help="under overload, drop what can no longer be on time")
+    add("--pad", action="store_true", help="pad each batch to its longest input")
+    add(
+        "--noise",
+        type=number(0, 1),
+        default=0,
+        metavar="SHARE",
+        help="the spread of batch times, such as 0.1",
+    )
+    add("--overhead-ms", type=_MS, default=0, metavar="N", help="added to each request")
+
+
+def inputs_from(options: Mapping[str, Any]) -> Inputs:
+    """Raises Invalid."""
+    path = options["profile"]
+    read = read_profile(read_bytes(path), path)
+    profile = read.profile
+    if options["max_batch"] > profile.largest_batch:
+        raise Invalid(
+            f"A batch size of {options['max_batch']} is past the last row of {path}. "
+            f"Use --max-batch {profile.largest_batch} or less, or measure larger batches."
+        )
+    has_sizes = len(profile.input_sizes) > 1
+    arrivals, readings = arrivals_from(options, with_sizes=has_sizes)
+    notes = [read.reading, *readings]
+    if not has_sizes:
+        arrivals = replace(arrivals, sizes=np.ones_like(arrivals.sizes))
+    elif (arrivals.sizes == 1).all():
+        notes.append(
+            f"The traffic has no sizes, so each input counts as size {profile.input_sizes[0]}."
+        )
+    slos_ms = by_name(options["slo"], "--slo")
+    if lacking := [slug for slug in arrivals.counts() if slug not in slos_ms]:
+        given = f" There is one for {listed(slos_ms)}." if slos_ms else ""
+        raise Invalid(f"No SLO is given for {listed(lacking)}. Add --slo {lacking[0]}=MS.{given}")
+    if idle := [slug for slug in slos_ms if slug not in arrivals.tenants]:
+        notes.append(f"No request came from {listed(idle)}.")
+    weights = by_name(options["weight"], "--weight", slos_ms)
+    promises = {s: Promise(slos_ms[s], weight=weights.get(s, 1)) for s in arrivals.counts()}
+    twin = replace(
+        Twin.exact(profile, promises), noise=options["noise"], overhead_ms=options["overhead_ms"]
+    )
+    return Inputs(twin, _knobs(options, slos_ms), arrivals, notes)
+
+
+def by_name(
+    pairs: Iterable[tuple[str, Any]],
+    flag: str,
+    known: Collection[str] | None = None,
+    kind: str = "tenant",
+) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for name, value in pairs:
+        if known is not None and name not in known:
+            raise Invalid(f"{flag}: {unknown(kind, name, known)}")
+        if values.setdefault(name, value) != value:
+            raise Invalid(f"{flag} has two values for {name}. Keep one.")
+    return values
+
+
+def _knobs(options: Mapping[str, Any], tenants: Collection[str]) -> Knobs:
+    return Knobs(
+        max_batch=options["max_batch"],
+        batch_timeout_ms=options["timeout_ms"],
+        timeout_floor_ms=options["floor_ms"],
+        policy=options["policy"],
+        tenant_timeouts_ms=by_name(options["tenant_timeout_ms"], "--tenant-timeout-ms", tenants),
+        priority_watermark=options["watermark"],
+        group_by_length=not options["pad"],
+        shed_late=options["shed"],
+        queue_cap=options["queue_cap"],
+        min_replicas=options["replicas"],
+        max_replicas=options["replicas"],
+    )
