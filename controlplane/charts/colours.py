@@ -4,9 +4,10 @@ import colorsys
 
 MAIN = "#3b7ddd"
 SECOND = "#8fb4ea"
-GOOD = "#2f9e6e"
+POOL = "#66789a"
 WARN = "#e0982b"
 BAD = "#e0524d"
+LATE = "#f2c94c"
 QUIET = "#8b95a5"
 FAINT = "#b9c0cb"
 

@@ -6,6 +6,10 @@ from decimal import Decimal
 from html import escape
 from typing import Any
 
+from controlplane.charts.colours import QUIET
+
+_LOG_FROM = 10
+
 Trace = dict[str, Any]
 Values = Sequence[float | Decimal | None]
 
@@ -56,9 +60,27 @@ def bars(name: str, values: Values, colour: str) -> Trace:
     return _trace("bar", name, values) | {"marker": {"color": colour, "line": {"width": 0}}}
 
 
-def axis(unit: str) -> dict[str, Any]:
-    """An axis that starts at zero, with `unit` ("$", "%", "ms", "/s", ...) on every figure."""
-    style = {"rangemode": "tozero", "fixedrange": True, "tickformat": ",~r", "hoverformat": ",.3~r"}
+def marker(x: float | str, text: str) -> tuple[dict[str, Any], dict[str, Any]]:
+    """An upright line at `x`, and its label. `text` is Plotly's markup."""
+    style = {"color": QUIET, "width": 1, "dash": "dot"}
+    shape = {"type": "line", "x0": x, "x1": x, "yref": "paper", "y0": 0, "y1": 1, "line": style}
+    label = {"x": x, "yref": "paper", "y": 1, "yanchor": "bottom", "showarrow": False, "text": text}
+    return shape, label
+
+
+def wants_log(traces: Sequence[Trace]) -> bool:
+    """Whether lines go so far above their limit that a linear axis would hide it."""
+    limits = [y for trace in traces if trace.get("meta") == "limit" for y in trace["y"] if y]
+    lines = [
+        y for trace in traces if trace["type"] == "scatter" for y in trace["y"] if y is not None
+    ]
+    return bool(limits) and min(lines) > 0 and max(lines) > _LOG_FROM * min(limits)
+
+
+def axis(unit: str, *, log: bool = False) -> dict[str, Any]:
+    """An axis with `unit` ("$", "%", "ms", "/s", ...) on every figure."""
+    style: dict[str, Any] = {"fixedrange": True, "tickformat": ",~r", "hoverformat": ",.3~r"}
+    style |= {"type": "log", "dtick": 1} if log else {"rangemode": "tozero", "nticks": 6}
     if unit == "$":
         return style | {"tickprefix": "$"}
     return style | {"ticksuffix": unit if unit[:1] in ("", "%", "/") else f" {unit}"}

@@ -7,8 +7,7 @@ from typing import Any
 
 from django.utils import timezone
 
-from controlplane.charts.colours import QUIET
-from controlplane.charts.figure import Chart, Trace, axis, plain
+from controlplane.charts.figure import Chart, Trace, axis, marker, plain, wants_log
 
 _PANEL_PX = 170
 _BETWEEN_PX = 44
@@ -28,7 +27,6 @@ class Panel:
     unit: str
     traces: list[Trace]
     title: str = ""
-    log: bool = False
 
 
 @dataclass(frozen=True)
@@ -39,6 +37,8 @@ class Timeline:
     end: datetime
     times: Sequence[datetime]
     marks: Sequence[Mark] = ()
+    # Charts with the same key zoom together.
+    zoom_key: str = "time"
 
     def chart(self, key: str, title: str, *panels: Panel, note: str = "") -> Chart:
         """The panels lie one above the other, on one time axis."""
@@ -49,7 +49,7 @@ class Timeline:
         for row, panel in enumerate(panels):
             top = 1 - row * (_PANEL_PX + _BETWEEN_PX) / plot_px
             suffix = str(row + 1) if row else ""
-            layout[f"yaxis{suffix}"] = _panel_axis(panel) | {
+            layout[f"yaxis{suffix}"] = axis(panel.unit, log=wants_log(panel.traces)) | {
                 "domain": [max(0, top - _PANEL_PX / plot_px), top]
             }
             if panel.title:
@@ -58,7 +58,9 @@ class Timeline:
         return Chart(key, title, traces, layout, note)
 
     def _layout(self, rows: int) -> dict[str, Any]:
+        markers = [_marker(mark) for mark in self.marks]
         return {
+            "meta": self.zoom_key,
             "xaxis": {
                 "type": "date",
                 "range": [clock(self.start), clock(self.end)],
@@ -67,8 +69,8 @@ class Timeline:
             "barmode": "stack",
             "hovermode": "x unified",
             "hoversubplots": "axis",
-            "shapes": [_mark_line(mark) for mark in self.marks],
-            "annotations": [_mark_label(mark) for mark in self.marks],
+            "shapes": [shape for shape, _ in markers],
+            "annotations": [label for _, label in markers],
         }
 
 
@@ -77,28 +79,13 @@ def clock(moment: datetime) -> str:
     return f"{timezone.localtime(moment):%Y-%m-%d %H:%M:%S}"
 
 
-def _panel_axis(panel: Panel) -> dict[str, Any]:
-    return axis(panel.unit) | ({"type": "log", "dtick": 1} if panel.log else {"nticks": 5})
-
-
 def _panel_title(title: str, top: float) -> dict[str, Any]:
     place = {"xref": "paper", "x": 0, "xanchor": "left", "yref": "paper", "y": top}
     return place | {"yanchor": "bottom", "text": f"<b>{plain(title)}</b>", "showarrow": False}
 
 
-def _mark_line(mark: Mark) -> dict[str, Any]:
-    at, style = clock(mark.at), {"color": QUIET, "width": 1, "dash": "dot"}
-    return {"type": "line", "x0": at, "x1": at, "yref": "paper", "y0": 0, "y1": 1, "line": style}
-
-
-def _mark_label(mark: Mark) -> dict[str, Any]:
-    label = plain(mark.label)
-    return {
-        "x": clock(mark.at),
-        "yref": "paper",
-        "y": 1,
-        "yanchor": "bottom",
-        "showarrow": False,
-        "text": f'<a href="{mark.url}" target="_self">{label}</a>' if mark.url else label,
-        "hovertext": plain(mark.summary),
-    }
+def _marker(mark: Mark) -> tuple[dict[str, Any], dict[str, Any]]:
+    text = plain(mark.label)
+    link = f'<a href="{mark.url}" target="_self">{text}</a>'
+    shape, label = marker(clock(mark.at), link if mark.url else text)
+    return shape, label | {"hovertext": plain(mark.summary)}

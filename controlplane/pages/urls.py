@@ -1,3 +1,48 @@
-from django.urls import URLPattern
+from django.http import HttpRequest, JsonResponse
+from django.urls import include, path
 
-urlpatterns: list[URLPattern] = []
+from controlplane.pages import (
+    change,
+    changes,
+    overview,
+    pool,
+    pool_edits,
+    pools,
+    tenant,
+    tenant_edits,
+)
+
+
+def healthz(request: HttpRequest) -> JsonResponse:
+    return JsonResponse({"status": "ok"})
+
+
+# A form that creates lies outside `tenants/` and `pools/`, where "new" could be a slug.
+urlpatterns = [
+    path("", include("controlplane.logins.urls")),
+    path("healthz", healthz, name="healthz"),
+    path("", overview.overview, name="overview"),
+    path("new/tenant/", tenant_edits.new, name="tenant-new"),
+    path("tenants/<slug:slug>/", tenant.detail, name="tenant"),
+    path("tenants/<slug:slug>/edit/", tenant_edits.edit, name="tenant-edit"),
+    path("tenants/<slug:slug>/archive/", tenant_edits.archive, name="tenant-archive"),
+    path("tenants/<slug:slug>/restore/", tenant_edits.restore, name="tenant-restore"),
+    path("tenants/<slug:slug>/keys/new/", tenant_edits.new_key, name="key-new"),
+    path(
+        "tenants/<slug:slug>/keys/<int:number>/revoke/", tenant_edits.revoke_key, name="key-revoke"
+    ),
+    path("new/pool/", pool_edits.new, name="pool-new"),
+    path("pools/", pools.listing, name="pools"),
+    path("pools/<slug:slug>/", pool.detail, name="pool"),
+    path("pools/<slug:slug>/edit/", pool_edits.edit, name="pool-edit"),
+    path("pools/<slug:slug>/archive/", pool_edits.archive, name="pool-archive"),
+    path("pools/<slug:slug>/restore/", pool_edits.restore, name="pool-restore"),
+    path("pools/<slug:slug>/propose/", pool_edits.propose, name="pool-propose"),
+    path("pools/<slug:slug>/pause/", pool_edits.pause, name="pool-pause"),
+    path("pause/", pool_edits.pause, name="pause-all"),
+    path("changes/", changes.listing, name="changes"),
+    path("changes/<int:number>/", change.detail, name="change"),
+    path("changes/<int:number>/approve/", change.approve, name="change-approve"),
+    path("changes/<int:number>/reject/", change.reject, name="change-reject"),
+    path("changes/<int:number>/revert/", change.revert, name="change-revert"),
+]

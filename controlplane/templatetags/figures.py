@@ -116,3 +116,9 @@ def knob_value(value: Any) -> str:
 def words(name: object) -> str:
     """A name from the code, as words: "rolled_back" is "rolled back"."""
     return str(name).replace("_", " ").replace("-", " ")
+
+
+@register.filter
+def overspent(budget_left: float) -> str:
+    """How many error budgets the misses amount to: -1.5 is "2.5x"."""
+    return f"{number(1 - budget_left)}x"

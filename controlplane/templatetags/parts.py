@@ -6,6 +6,7 @@ from typing import Any
 from django import template
 from django.forms import BoundField, CheckboxInput, CheckboxSelectMultiple, Select
 from django.utils.html import format_html
+from django.utils.text import capfirst
 
 from controlplane.charts.colours import tenant_colour
 from controlplane.charts.figure import Chart
@@ -31,7 +32,7 @@ def tone(state: str) -> str:
 def badge(word: str, tone_name: str = "") -> str:
     """State is a word as well as a colour."""
     return format_html(
-        '<span class="state tone-{}">{}</span>', tone_name or tone(word), words(word).capitalize()
+        '<span class="state tone-{}">{}</span>', tone_name or tone(word), capfirst(words(word))
     )
 
 

@@ -32,7 +32,7 @@
 
   const draw = async (chart) => {
     const { data, layout } = JSON.parse(chart.dataset.figure);
-    const zoomKey = layout.xaxis?.type === "date" ? (layout.meta ?? "time") : chart.id;
+    const zoomKey = layout.meta ?? chart.id;
     const zoom = zooms.get(zoomKey);
     const state = [chart.dataset.figure, document.documentElement.dataset.bsTheme, zoom].join();
     const plot = chart.querySelector(".plot");

@@ -1,0 +1,97 @@
+"""How a pool works: utilization, latency, queue, batches, replicas and memory."""
+
+from collections.abc import Mapping
+
+from controlplane.charts import colours
+from controlplane.charts.figure import Chart, Trace, limit, line
+from controlplane.charts.timeline import Panel, Timeline
+from tenants.models import Tenant
+from workers.history import Load, Series, Traffic
+
+
+def latency_panel(
+    shown: Mapping[Tenant, Series[Traffic]], whole: Series[Traffic], title: str = ""
+) -> Panel:
+    """The p99 and the SLO of each tenant shown, and the p99 of the pool's other requests."""
+    traces: list[Trace] = []
+    for tenant, series in shown.items():
+        colour, group = colours.tenant_colour(tenant.pk), {"legendgroup": tenant.slug}
+        slo = limit(f"{tenant.name} SLO", [tenant.slo_latency_ms] * len(series.times), colour)
+        traces.append(line(tenant.name, series.map(lambda point: point.p99_ms), colour) | group)
+        traces.append(slo | group | {"showlegend": False, "opacity": 0.6, "hoverinfo": "skip"})
+    others = [
+        _p99_of_rest(*step)
+        for step in zip(whole.points, *(s.points for s in shown.values()), strict=False)
+    ]
+    if any(others):
+        traces.append(line("Others", others, colours.QUIET))
+    return Panel("ms", traces, title)
+
+
+def serving_chart(timeline: Timeline, load: Series[Load], latency: Panel) -> Chart:
+    busy = line("Utilization", load.map(lambda point: _percent(point.utilization)), colours.POOL)
+    mean = line("Mean depth", load.map(lambda point: point.queue_depth_mean), colours.POOL)
+    peak = line(
+        "Peak depth", load.map(lambda point: point.queue_depth_max), colours.FAINT, dash="dot"
+    )
+    return timeline.chart(
+        "serving",
+        "Utilization, latency and queue depth",
+        Panel("%", [busy | {"showlegend": False}], "Utilization"),
+        latency,
+        Panel("", [mean, peak], "Requests in the queue"),
+    )
+
+
+def formation_chart(timeline: Timeline, load: Series[Load]) -> Chart:
+    sketches = load.map(lambda point: point.formation)
+    traces = [
+        line(name, [sketch and sketch.percentile(percent) for sketch in sketches], colour)
+        for name, percent, colour in (
+            ("p50", 50, colours.SECOND),
+            ("p95", 95, colours.POOL),
+            ("Max", 100, colours.FAINT),
+        )
+    ]
+    note = "How long a batch's oldest request had waited when the batch left."
+    return timeline.chart("formation", "Batch formation delay", Panel("ms", traces), note=note)
+
+
+def fill_chart(timeline: Timeline, load: Series[Load]) -> Chart:
+    fill = line("Fill", load.map(lambda point: _percent(point.batch_fill)), colours.POOL)
+    return timeline.chart(
+        "fill",
+        "Batch fill",
+        Panel("%", [fill]),
+        note="A batch's size, as a share of the max batch.",
+    )
+
+
+def replicas_chart(timeline: Timeline, load: Series[Load]) -> Chart:
+    ready = line("Replicas", load.map(lambda point: point.replicas_mean), colours.POOL, shape="hv")
+    return timeline.chart(
+        "replica-count", "Replicas", Panel("", [ready]), note="Ready to take a batch."
+    )
+
+
+def memory_chart(timeline: Timeline, load: Series[Load]) -> Chart:
+    traces = [line("Peak", load.map(lambda point: point.memory_peak_mib), colours.POOL)]
+    if any(total := load.map(lambda point: point.memory_total_mib)):
+        traces.append(limit("Device", total, colours.BAD))
+    return timeline.chart(
+        "memory", "Memory", Panel("MiB", traces), note="The peak of the fullest replica."
+    )
+
+
+def _percent(fraction: float | None) -> float | None:
+    return None if fraction is None else 100 * fraction
+
+
+def _p99_of_rest(whole: Traffic | None, *shown: Traffic | None) -> float | None:
+    parts = [part for part in shown if part]
+    if whole is None or whole.answered <= sum(part.answered for part in parts):
+        return None
+    rest = Traffic.of(whole)
+    for part in parts:
+        rest.add(part, -1)
+    return rest.p99_ms

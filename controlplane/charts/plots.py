@@ -1,0 +1,73 @@
+"""Draw the plots that findings and studies carry."""
+
+from collections.abc import Mapping, Sequence
+from datetime import UTC, datetime
+from itertools import cycle
+from typing import Any
+
+from controlplane.charts import colours
+from controlplane.charts.figure import (
+    Chart,
+    Trace,
+    axis,
+    bars,
+    limit,
+    line,
+    marker,
+    plain,
+    wants_log,
+)
+from controlplane.charts.timeline import Mark, Panel, Timeline
+from tuning.engine.plots import Plot
+
+_KINDS = {"line": line, "bars": bars, "limit": limit}
+
+
+def plot_chart(
+    key: str, plot: Plot, tenant_ids: Mapping[str, int], marks: Sequence[Mark] = ()
+) -> Chart:
+    """`tenant_ids`, by slug, give tenants their colours. `marks` are the pool's changes."""
+    traces = _traces(plot, tenant_ids)
+    if plot["x_kind"] == "time" and plot["x"]:
+        return _over_time(key, plot, traces, marks)
+    is_number = plot["x_kind"] == "number"
+    x = plot["x"] if is_number else [plain(str(name)) for name in plot["x"]]
+    own = [marker(mark["x"], plain(mark["label"])) for mark in plot["marks"]]
+    layout = {
+        "height": 290,
+        "margin": {"b": 70},
+        "hovermode": "x unified",
+        "xaxis": {
+            "type": "linear" if is_number else "category",
+            "title": {"text": plain(plot["x_title"]), "standoff": 6},
+        },
+        "yaxis": axis(plot["unit"], log=wants_log(traces)),
+        "shapes": [shape for shape, _ in own],
+        "annotations": [label for _, label in own],
+    }
+    return Chart(key, plot["title"], [trace | {"x": x} for trace in traces], layout)
+
+
+def _traces(plot: Plot, tenant_ids: Mapping[str, int]) -> list[Trace]:
+    free = cycle((colours.MAIN, colours.QUIET, colours.SECOND, colours.WARN))
+    traces = []
+    for curve in plot["curves"]:
+        if tenant_id := tenant_ids.get(curve["tenant"] or ""):
+            colour = colours.tenant_colour(tenant_id)
+        else:
+            colour = colours.BAD if curve["kind"] == "limit" else next(free)
+        traces.append(_KINDS[curve["kind"]](curve["name"], curve["y"], colour))
+    return traces
+
+
+def _over_time(key: str, plot: Plot, traces: list[Trace], changes: Sequence[Mark]) -> Chart:
+    times = [_moment(at_s) for at_s in plot["x"]]
+    marks = [mark for mark in changes if times[0] <= mark.at <= times[-1]]
+    if not marks:
+        marks = [Mark(_moment(mark["x"]), mark["label"], mark["label"]) for mark in plot["marks"]]
+    timeline = Timeline(times[0], times[-1], times, marks, zoom_key=key)
+    return timeline.chart(key, plot["title"], Panel(plot["unit"], traces))
+
+
+def _moment(at_s: Any) -> datetime:
+    return datetime.fromtimestamp(at_s, UTC)

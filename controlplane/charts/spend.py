@@ -1,0 +1,88 @@
+"""What was spent, by whom, and where the month is heading."""
+
+from collections.abc import Sequence
+from datetime import datetime
+from itertools import accumulate
+
+from django.utils import timezone
+
+from controlplane.charts import colours
+from controlplane.charts.figure import Chart, bars, limit, line
+from controlplane.charts.timeline import Mark, Panel, Timeline, clock
+from controlplane.templatetags.figures import duration
+from tenants.arithmetic.money import usd
+from tenants.models import Tenant
+from workers.billing.costs import CostSeries
+from workers.billing.outlook import Outlook
+from workers.history import Series, Spend
+
+
+def stacked_chart(timeline: Timeline, series: CostSeries, tenants: Sequence[Tenant]) -> Chart:
+    """The bill step by step: the tenants given, all other work, and shared pools' idle time."""
+    shown = [series.tenants[tenant.pk] for tenant in tenants]
+    traces = [
+        bars(tenant.name, own.map(lambda spend: spend.usd), colours.tenant_colour(tenant.pk))
+        for tenant, own in zip(tenants, shown, strict=True)
+    ]
+    others = [
+        whole and usd(whole.nusd - whole.shared_idle_nusd - sum(p.nusd for p in parts if p))
+        for whole, *parts in zip(series.total.points, *(one.points for one in shown), strict=True)
+    ]
+    if any(others):
+        traces.append(bars("Others", others, colours.POOL))
+    idle = bars("Idle", series.total.map(lambda spend: usd(spend.shared_idle_nusd)), colours.FAINT)
+    note = f"Per {_step(series.total)}. Idle is the time of shared pools' replicas between batches."
+    return timeline.chart(
+        "cost", "Cost by tenant", Panel("$", [*traces, idle | {"opacity": 0.55}]), note=note
+    )
+
+
+def unit_cost_chart(timeline: Timeline, tenant: Tenant, series: Series[Spend]) -> Chart:
+    colour = colours.tenant_colour(tenant.pk)
+    billed, compute = (
+        series.map(lambda s: s.usd_per_1000),
+        series.map(lambda s: s.compute_usd_per_1000),
+    )
+    traces = [line("Compute", compute, colour)]
+    if billed != compute:
+        traces.append(line("With retries and own idle time", billed, colour, dash="dot"))
+    return timeline.chart(
+        "unit-cost", "Cost per 1,000 inferences", Panel("$", traces), note=f"Per {_step(series)}."
+    )
+
+
+def month_chart(
+    month: tuple[datetime, datetime],
+    days: Series[Spend],
+    outlook: Outlook,
+    colour: str,
+    marks: Sequence[Mark],
+) -> Chart:
+    """The month's spend so far, its forecast and its cap."""
+    start, end = month
+    totals = list(accumulate(day.nusd if day else 0 for day in days.points))
+    # Idle cost that is spread over a month belongs to no one day, so each day takes its share.
+    spent = [usd(total * outlook.spend.nusd // max(totals[-1], 1)) for total in totals]
+    path = outlook.forecast_path
+    ends = [*days.times[1:], path[0][0] if path else timezone.now()]
+    traces = []
+    if any(days.points):
+        traces.append(
+            line("Spent", [0, *spent], colour) | {"x": [clock(at) for at in (start, *ends)]}
+        )
+    if path:
+        forecast = line("Forecast", [amount for _, amount in path], colour, dash="dot")
+        traces.append(forecast | {"x": [clock(at) for at, _ in path]})
+    if outlook.cap_usd is not None:
+        traces.append(limit("Cap", [outlook.cap_usd] * 2, colours.BAD))
+    timeline = Timeline(start, end, [start, end], marks, zoom_key="month")
+    return timeline.chart(
+        "month",
+        "Spend this month",
+        Panel("$", traces),
+        note="The running total. The forecast tells weekdays from weekends.",
+    )
+
+
+def _step(series: Series[Spend]) -> str:
+    return {60: "minute", 3600: "hour", 86_400: "day"}.get(series.step_s) or duration(series.step_s)

@@ -1,0 +1,143 @@
+"""One tenant's latency, misses, requests and arrivals."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
+from datetime import datetime
+from math import floor, log10
+from operator import attrgetter
+
+from controlplane.charts import colours
+from controlplane.charts.figure import Chart, axis, bars, limit, line
+from controlplane.charts.timeline import Panel, Timeline
+from controlplane.templatetags.figures import ms
+from tenants.models import Tenant
+from workers.history import Series, Traffic
+from workers.models import WINDOW_S, Slo
+
+# The open window is written every few seconds, so its rate would read too low.
+_SETTLED_S = WINDOW_S + 3
+_OUTCOMES = (
+    ("Failed", "failed", "#a8322d"),
+    ("Shed", "shed", colours.BAD),
+    ("Queue full", "queue_full", "#f0a39e"),
+    ("Refused (caller's fault)", "refused", colours.FAINT),
+    ("Bulk rows", "bulk_rows", colours.QUIET),
+)
+
+
+def rates_per_s(
+    series: Series[Traffic], end: datetime, count: Callable[[Traffic], int]
+) -> list[float | None]:
+    elapsed_s = [(end - start).total_seconds() for start in series.times]
+    return [
+        None
+        if point is None or so_far_s < _SETTLED_S
+        else count(point) / min(so_far_s, series.step_s)
+        for point, so_far_s in zip(series.points, elapsed_s, strict=True)
+    ]
+
+
+def latency_chart(
+    timeline: Timeline, tenant: Tenant, series: Series[Traffic], versions: Sequence[Slo]
+) -> Chart:
+    """`versions` are those of the main SLO, oldest first."""
+    colour = colours.tenant_colour(tenant.pk)
+    traces = [
+        line(
+            f"p{p:g}",
+            [point and point.latency.percentile(p) for point in series.points],
+            colour,
+            dash=dash,
+        )
+        for p, dash in ({50: "dot", 99: "dashdot"} | {tenant.slo_percentile: "solid"}).items()
+    ]
+    slo = limit("SLO", [one.latency_ms for one in _in_force(versions, series.times)], colours.BAD)
+    return timeline.chart(
+        "latency",
+        "Latency",
+        Panel("ms", [*traces, slo]),
+        note="Of answered requests, from arrival to response.",
+    )
+
+
+def misses_chart(
+    timeline: Timeline, tenant: Tenant, series: Series[Traffic], versions: Sequence[Slo]
+) -> Chart:
+    missed = series.map(lambda point: 100 * point.missed / point.counted if point.counted else None)
+    allowed = [100 - one.percent for one in _in_force(versions, series.times)]
+    traces = [
+        line("Missed", missed, colours.tenant_colour(tenant.pk)),
+        limit("Allowed", allowed, colours.BAD),
+    ]
+    note = "Late, failed or shed requests. Above the dashed line the budget runs out early."
+    return timeline.chart("budget", "Error budget", Panel("%", traces), note=note)
+
+
+def requests_chart(timeline: Timeline, tenant: Tenant, series: Series[Traffic]) -> Chart:
+    counts: list[tuple[str, Callable[[Traffic], int], str]] = [
+        ("On time", attrgetter("on_time"), colours.tenant_colour(tenant.pk)),
+        ("Late", lambda point: point.answered - point.on_time, colours.LATE),
+        *((name, attrgetter(field), colour) for name, field, colour in _OUTCOMES),
+    ]
+    traces = [
+        bars(name, rates_per_s(series, timeline.end, count), colour)
+        for name, count, colour in counts
+    ]
+    shown = [traces[0], *(trace for trace in traces[1:] if any(trace["y"]))]
+    return timeline.chart(
+        "requests",
+        "Requests and refusals",
+        Panel("/s", shown),
+        note="Requests per second, by how they ended.",
+    )
+
+
+def gaps_chart(tenant: Tenant, traffic: Traffic, note: str) -> Chart:
+    """A histogram of the time between arrivals, with two bars for each power of ten."""
+    counts: Counter[int] = Counter()
+    for gap_ms, times in traffic.gaps.buckets():
+        counts[max(-2, floor(2 * log10(gap_ms)))] += times
+    steps = range(min(counts), max(counts) + 1) if counts else range(0)
+    shares = [100 * counts[step] / counts.total() for step in steps]
+    names = [ms(float(f"{10 ** ((step + 1) / 2):.1g}")) for step in steps]
+    layout = {
+        "height": 250,
+        "showlegend": False,
+        "margin": {"b": 50},
+        "xaxis": {
+            "type": "category",
+            "fixedrange": True,
+            "title": {"text": "Gap of up to about", "standoff": 6},
+        },
+        "yaxis": axis("%"),
+    }
+    trace = bars("Arrivals", shares, colours.tenant_colour(tenant.pk)) | {"x": names}
+    return Chart("arrivals", "Gaps between arrivals", [trace], layout, note)
+
+
+def _in_force(versions: Sequence[Slo], times: Sequence[datetime]) -> list[Slo]:
+    return [
+        next((v for v in versions if not v.ends_at or at < v.ends_at), versions[-1]) for at in times
+    ]
+
+
+def strain_chart(timeline: Timeline, tenants: Mapping[Tenant, Series[Traffic]]) -> Chart:
+    """Tenants with different SLOs on one axis."""
+    traces = [
+        line(
+            tenant.name,
+            [_share_of_slo(tenant, point) for point in series.points],
+            colours.tenant_colour(tenant.pk),
+        )
+        for tenant, series in tenants.items()
+    ]
+    slo = limit("SLO", [100] * len(timeline.times), colours.BAD)
+    note = "At each SLO's own percentile, for the tenants with the least error budget."
+    return timeline.chart(
+        "strain", "Latency as a share of the SLO", Panel("%", [*traces, slo]), note=note
+    )
+
+
+def _share_of_slo(tenant: Tenant, traffic: Traffic | None) -> float | None:
+    latency_ms = traffic.latency.percentile(tenant.slo_percentile) if traffic else None
+    return None if latency_ms is None else 100 * latency_ms / tenant.slo_latency_ms

@@ -1,0 +1,142 @@
+"""One change: should I approve it, and did it work?"""
+
+from datetime import timedelta
+from typing import Any
+
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404
+from django.urls import reverse
+from django.utils import timezone
+
+from controlplane.charts.load import latency_panel
+from controlplane.pages.access import act, actor_of, button, page
+from controlplane.pages.comparison import compared
+from controlplane.pages.findings import with_charts
+from controlplane.pages.freshness import price_note
+from controlplane.pages.layout import paged, show
+from controlplane.pages.period import Period, is_chosen, period_of
+from controlplane.pages.pool_traffic import traffic_of
+from tenants.access import Actor, Role
+from tenants.models import AuditEntry
+from tuning import changes, wording
+from tuning.models import Change, Tuner
+from tuning.states import ACTIVE, NEXT, State
+
+_OPEN = (State.PROPOSED, *ACTIVE)
+_BEFORE_VERDICT = (State.PROPOSED, State.APPLYING, State.OBSERVING)
+
+
+@page(Role.VIEWER)
+def detail(request: HttpRequest, number: int) -> HttpResponse:
+    change = get_object_or_404(Change.objects.select_related("pool"), pk=number)
+    period, tuner = (
+        _period(request, change),
+        Tuner.objects.filter(pool=change.pool).first() or Tuner(),
+    )
+    traffic, columns = traffic_of(change.pool, period), _columns(change)
+    latency = latency_panel(traffic.shown, traffic.whole)
+    history = list(AuditEntry.objects.filter(subject=change.subject).order_by("id"))
+    context = {
+        "change": change,
+        "tuner": tuner,
+        "period": period,
+        "refresh_s": 2 if change.state in _OPEN else 10,
+        "steps": _steps(change, history),
+        "columns": [{"label": label, "figures": figures} for label, figures in columns.values()],
+        "rows": paged(request, compared({name: figures for name, (_, figures) in columns.items()})),
+        "price_note": price_note([change.pool]),
+        "chart": traffic.timeline.chart(
+            "latency", "p99 latency by tenant", latency, note="A dashed line is the tenant's SLO."
+        ),
+        "findings": with_charts(change.evidence, change.pool),
+        "next_steps": [wording.move(s["knob"], s["from"], s["to"]) for s in change.next_steps],
+        "history": history,
+        "observation": _observation(change),
+    }
+    return show(request, "change", context | _buttons(change, actor_of(request)))
+
+
+@button(Role.OPERATOR)
+def approve(request: HttpRequest, number: int) -> HttpResponse:
+    change, by = get_object_or_404(Change, pk=number), actor_of(request)
+    waive = request.POST.get("waive", "").replace("\0", "")
+    return act(
+        request,
+        lambda: changes.approve(change, by=by, waive=waive),
+        "Approved.",
+        reverse("change", args=[number]),
+    )
+
+
+@button(Role.OPERATOR)
+def reject(request: HttpRequest, number: int) -> HttpResponse:
+    change, by = get_object_or_404(Change, pk=number), actor_of(request)
+    return act(
+        request,
+        lambda: changes.reject(change, by=by),
+        "Rejected.",
+        reverse("change", args=[number]),
+    )
+
+
+@button(Role.OPERATOR)
+def revert(request: HttpRequest, number: int) -> HttpResponse:
+    change, by = get_object_or_404(Change, pk=number), actor_of(request)
+    return act(
+        request,
+        lambda: changes.revert(change, by=by),
+        "Reverted.",
+        reverse("change", args=[number]),
+    )
+
+
+def _period(request: HttpRequest, change: Change) -> Period:
+    """An old change is shown with the time around it."""
+    period = period_of(request)
+    if is_chosen(request) or not change.applied_at or change.applied_at > period.start:
+        return period
+    margin = max(change.state_since - change.applied_at, timedelta(minutes=5))
+    return Period(change.applied_at - margin, min(period.end, change.state_since + margin))
+
+
+def _columns(change: Change) -> dict[str, tuple[str, Any]]:
+    columns = {
+        "before": ("Before" if change.applied_at else "Now", change.before),
+        "predicted": ("Predicted", change.predicted),
+        "measured": ("Measured", change.measured),
+    }
+    return columns | (
+        {"replayed": ("Replay, old value", change.replayed)} if change.replayed else {}
+    )
+
+
+def _buttons(change: Change, by: Actor) -> dict[str, Any]:
+    if change.state == State.PROPOSED:
+        why_not = changes.why_not_approve(change, by)
+        may_waive = bool(why_not) and not changes.why_not_approve(change, by, waived=True)
+        return {"is_proposed": True, "why_not": why_not, "may_waive": may_waive}
+    if State.ROLLING_BACK in NEXT[State(change.state)]:
+        return {"is_in_effect": True, "why_not": changes.why_not_revert(change, by)}
+    return {}
+
+
+def _steps(change: Change, history: list[AuditEntry]) -> list[dict[str, Any]]:
+    """The states that it has been through, and those still ahead."""
+    passed = [state for entry in history if (state := entry.action.removeprefix("change.")) in NEXT]
+    ahead = []
+    if change.state in _BEFORE_VERDICT:
+        ahead = [*_BEFORE_VERDICT[_BEFORE_VERDICT.index(change.state) + 1 :], "verdict"]
+    return [
+        {"state": state, "is_passed": state in passed, "is_current": state == change.state}
+        for state in dict.fromkeys([*passed, change.state, *ahead])
+    ]
+
+
+def _observation(change: Change) -> dict[str, float] | None:
+    if change.state != State.OBSERVING or not change.observed_from:
+        return None
+    tenants = change.measured["tenants"].values() if change.measured else ()
+    return {
+        "elapsed_s": max(0, int((timezone.now() - change.observed_from).total_seconds())),
+        "requests": sum(one["requests"] for one in tenants),
+    }

@@ -1,0 +1,76 @@
+"""Figures side by side: before a change, predicted for it, and measured after it."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from tuning.figures import Figures, TenantFigures
+
+# A smaller move of p99 is noise.
+_WORSE = 1.1
+_BETTER = 0.9
+
+
+@dataclass(frozen=True)
+class Cell:
+    figures: TenantFigures | None
+
+    @property
+    def misses(self) -> bool:
+        on_time = self.figures and self.figures["on_time_percent"]
+        return (
+            self.figures is not None
+            and on_time is not None
+            and on_time < self.figures["slo_percentile"]
+        )
+
+    @property
+    def p99_ms(self) -> float | None:
+        return self.figures["p99_ms"] if self.figures else None
+
+
+@dataclass(frozen=True)
+class Row:
+    slug: str
+    slo_ms: float
+    cells: dict[str, Cell]
+
+    @property
+    def before(self) -> Cell:
+        return self.cells.get("before", Cell(None))
+
+    @property
+    def after(self) -> Cell:
+        """Measured where it has been, and until then predicted."""
+        known = (self.cells[name] for name in ("measured", "predicted") if name in self.cells)
+        return next((cell for cell in known if cell.figures), Cell(None))
+
+    @property
+    def effect(self) -> tuple[str, str] | None:
+        """A word and its tone."""
+        old, new = self.before, self.after
+        if new.misses:
+            return ("Still misses SLO" if old.misses else "Misses SLO"), "bad"
+        if old.p99_ms is None or new.p99_ms is None:
+            return None
+        if old.misses:
+            return "Meets SLO", "good"
+        if new.p99_ms > _WORSE * old.p99_ms:
+            return "Slower", "warn"
+        return ("Faster", "good") if new.p99_ms < _BETTER * old.p99_ms else ("Same", "quiet")
+
+    @property
+    def strain(self) -> float:
+        """How near its p99 comes to its SLO, before or after."""
+        return max(self.before.p99_ms or 0, self.after.p99_ms or 0) / self.slo_ms
+
+
+def compared(columns: Mapping[str, Figures | None]) -> list[Row]:
+    """A row for each tenant: those that miss their SLO, those that lose, then the rest."""
+    tenants = {name: figures["tenants"] if figures else {} for name, figures in columns.items()}
+    slos_ms = {slug: one["slo_ms"] for some in tenants.values() for slug, one in some.items()}
+    rows = [
+        Row(slug, slo_ms, {name: Cell(some.get(slug)) for name, some in tenants.items()})
+        for slug, slo_ms in slos_ms.items()
+    ]
+    rank = {"bad": 0, "warn": 1}
+    return sorted(rows, key=lambda row: (rank.get((row.effect or ("", ""))[1], 2), -row.strain))

@@ -1,0 +1,1 @@
+"""Forms. They read what was typed; the actions that they call check it."""

@@ -1,0 +1,59 @@
+"""Say when figures are old, estimated or priced by example."""
+
+from collections.abc import Iterable
+from datetime import datetime, timedelta
+
+from django.utils import timezone
+
+from controlplane.pages.layout import listed
+from controlplane.templatetags.figures import age
+from workers.billing.prices import prices_of
+from workers.history import Load, Traffic, last_measured
+from workers.models import Pool
+
+_FRESH = timedelta(seconds=45)
+# An attached pool's windows wait for scrapes.
+_FRESH_ATTACHED = timedelta(minutes=5)
+
+
+def stale_pools(pools: Iterable[Pool]) -> dict[Pool, datetime | None]:
+    """The serving pools whose newest window is old, each with its time, or None for never."""
+    serving = [pool for pool in pools if not pool.archived_at]
+    newest, now = last_measured(serving), timezone.now()
+    return {
+        pool: newest.get(pool.pk)
+        for pool in serving
+        if pool.pk not in newest
+        or now - newest[pool.pk] > (_FRESH if pool.is_managed else _FRESH_ATTACHED)
+    }
+
+
+def staleness(stale: dict[Pool, datetime | None]) -> str:
+    """Such as "The data of embed is 3 min 20 s old." Empty when nothing is stale."""
+    old = {pool: at for pool, at in stale.items() if at}
+    never = listed(pool.slug for pool in stale if pool not in old)
+    said = [f"The data of {listed(map(str, old))} is {age(max(old.values()))} old."] if old else []
+    return " ".join([*said, *([f"Nothing has been measured yet of {never}."] if never else [])])
+
+
+def price_note(pools: Iterable[Pool]) -> str:
+    """What a reader of costs must know about the prices behind them."""
+    serving = [pool for pool in pools if not pool.archived_at]
+    prices = prices_of(serving)
+    examples = listed(p.slug for p in serving if p.pk in prices and prices[p.pk].is_example)
+    unpriced = listed(p.slug for p in serving if p.pk not in prices)
+    notes = (
+        examples and f"The price of {examples} is an example, not one that anyone pays.",
+        unpriced and f"No price is set for {unpriced}, so that cost is not counted.",
+    )
+    return " ".join(filter(None, notes))
+
+
+def estimate_note(*totals: Traffic | Load | None) -> str:
+    known = [one for one in totals if one]
+    notes = (
+        any(one.estimated for one in known)
+        and "Some figures are estimated from the deployment's metrics.",
+        any(one.partial for one in known) and "Some windows are partial, so counts may be low.",
+    )
+    return " ".join(note for note in notes if note)

@@ -1,0 +1,67 @@
+"""Whether tenants hold their SLOs now, in a word."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from datetime import timedelta
+from enum import Enum
+
+from django.db.models import F, QuerySet
+from django.utils import timezone
+
+from tenants.models import Tenant
+from workers.billing.attainment import slo_counts
+from workers.history import SloCount
+from workers.models import Pool, Standing
+
+_JUST_NOW = timedelta(minutes=1)
+_FEWEST_MISSES = 5
+_FEWEST_REQUESTS = 20
+
+
+class Health(Enum):
+    MISSING = ("Missing SLO", "bad")
+    RECOVERED = ("Holding again", "warn")
+    SPENT = ("Budget spent", "warn")
+    HOLDING = ("Holding", "good")
+    IDLE = ("No traffic", "quiet")
+    STALE = ("No fresh data", "warn")
+    ARCHIVED = ("Archived", "quiet")
+
+    def __init__(self, word: str, tone: str) -> None:
+        self.word, self.tone = word, tone
+
+
+def health(standing: Standing, just_now: Sequence[SloCount], *, is_stale: bool) -> Health:
+    """The last hour decides, unless the last minute clearly says otherwise."""
+    if is_stale:
+        return Health.STALE
+    missing = [count for count in just_now if count.missed > count.budget]
+    if any(count.missed >= _FEWEST_MISSES for count in missing):
+        return Health.MISSING
+    if (standing.burn_rate or 0) > 1:
+        is_back = not missing and any(count.counted >= _FEWEST_REQUESTS for count in just_now)
+        return Health.RECOVERED if is_back else Health.MISSING
+    if (standing.budget_left or 0) < 0:
+        return Health.SPENT
+    return Health.IDLE if standing.burn_rate is None and not just_now else Health.HOLDING
+
+
+def health_of(tenants: Collection[Tenant], stale: Collection[Pool]) -> dict[Tenant, Health]:
+    """`stale` are the pools with no fresh windows."""
+    now, just_now = timezone.now(), defaultdict(list)
+    for (tenant_id, _), count in slo_counts(now - _JUST_NOW, now, tenants=tenants).items():
+        just_now[tenant_id].append(count)
+    in_stale = Pool.tenants.through.objects.filter(pool__in=stale, tenant__in=tenants)
+    unmeasured = set(in_stale.values_list("tenant", flat=True))
+    return {
+        tenant: Health.ARCHIVED
+        if tenant.archived_at
+        else health(tenant.standing, just_now[tenant.pk], is_stale=tenant.pk in unmeasured)
+        for tenant in tenants
+    }
+
+
+def worst_first(tenants: QuerySet[Tenant]) -> QuerySet[Tenant]:
+    """By error budget left, then by traffic."""
+    order = (F("standing__budget_left").asc(nulls_last=True), "-standing__requests", "slug")
+    return tenants.select_related("standing").order_by(*order)

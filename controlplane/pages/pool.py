@@ -1,0 +1,114 @@
+"""One pool: is it tuned well?"""
+
+from datetime import timedelta
+from typing import Any
+
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404
+from django.utils import timezone
+
+from controlplane.charts import load as charts
+from controlplane.pages.access import page
+from controlplane.pages.changes import waiting_proposals
+from controlplane.pages.findings import with_charts
+from controlplane.pages.forms.pools import ProposalForm
+from controlplane.pages.freshness import estimate_note, stale_pools, staleness
+from controlplane.pages.layout import Answer, listed, show
+from controlplane.pages.period import Period, period_of
+from controlplane.pages.pool_traffic import traffic_of
+from controlplane.pages.replicas import Replicas, replicas_of
+from tenants.access import Role
+from tuning.controls import cooldown_left_s
+from tuning.models import Mode, Tuner, TuningSettings
+from tuning.states import ACTIVE
+from workers.billing.prices import prices_of
+from workers.history import Load, Series, Traffic, pool_series, pool_totals
+from workers.models import Pool
+
+_QUEUE_SPAN = timedelta(minutes=5)
+
+
+@page(Role.VIEWER)
+def detail(request: HttpRequest, slug: str) -> HttpResponse:
+    pool = get_object_or_404(Pool.objects.select_related("tuner"), slug=slug)
+    tuner, period = getattr(pool, "tuner", None) or Tuner(pool=pool), period_of(request)
+    replicas, stale = replicas_of(pool), staleness(stale_pools([pool]))
+    figures = _figures(pool, period)
+    context = {
+        "pool": pool,
+        "tuner": tuner,
+        "period": period,
+        "refresh_s": period.refresh_s,
+        "answer": _answer(pool, tuner, replicas, stale, _missing(figures["tenants"], period)),
+        "findings": with_charts(tuner.findings, pool),
+        "waiting": waiting_proposals().filter(pool=pool)[:5],
+        "active": pool.changes.filter(state__in=ACTIVE).only("summary", "state", "pool"),
+        "cooldown_left_s": cooldown_left_s(pool),
+        "all_paused": TuningSettings.current().paused,
+        "replicas": replicas,
+        "price": prices_of([pool]).get(pool.pk),
+        "tenant_count": pool.tenants.count(),
+        "form": ProposalForm(None, pool),
+    }
+    return show(request, "pool", context | figures)
+
+
+def _figures(pool: Pool, period: Period) -> dict[str, Any]:
+    traffic, load = traffic_of(pool, period), pool_series(period.start, period.end, pool)
+    timeline, total, now = traffic.timeline, Load.of(*filter(None, load.points)), timezone.now()
+    latency = charts.latency_panel(traffic.shown, traffic.whole, "p99 latency (dashed: the SLO)")
+    smaller = (
+        charts.formation_chart,
+        charts.fill_chart,
+        charts.replicas_chart,
+        charts.memory_chart,
+    )
+    return {
+        "load": total,
+        "quiet_utilization": _between_bursts(load),
+        "load_now": pool_totals(now - _QUEUE_SPAN, now, pools=[pool]).get(pool.pk),
+        "tenants": {t: Traffic.of(*filter(None, s.points)) for t, s in traffic.shown.items()},
+        "estimate_note": estimate_note(total, *traffic.whole.points),
+        "serving_chart": charts.serving_chart(timeline, load, latency),
+        "charts": [chart(timeline, load) for chart in smaller],
+    }
+
+
+def _between_bursts(load: Series[Load]) -> float | None:
+    """Utilization over the half of the steps that had the fewest requests."""
+    steps = sorted((p for p in load.points if p and p.ready_us), key=lambda p: p.batched_requests)
+    quiet = steps[: (len(steps) + 1) // 2]
+    return Load(
+        busy_us=sum(p.busy_us for p in quiet), ready_us=sum(p.ready_us for p in quiet)
+    ).utilization
+
+
+def _answer(pool: Pool, tuner: Tuner, replicas: Replicas, stale: str, missed: str) -> Answer:
+    if pool.archived_at:
+        return Answer("quiet", "This pool is archived.", "It serves nothing, and its bills stay.")
+    if replicas.failure and not replicas.ready:
+        return Answer(
+            "bad",
+            "It serves nothing: its replicas fail.",
+            replicas.failure.detail.strip().rpartition("\n")[2],
+        )
+    if replicas.starting and not replicas.ready:
+        return Answer("info", "Its first replica is starting.", replicas.starting[0].detail)
+    if stale:
+        hint = 'Is "batchwright up" running?' if pool.is_managed else "Check its Prometheus."
+        return Answer("warn", "That cannot be told: there is no fresh data.", f"{stale} {hint}")
+    if tuner.findings:
+        return Answer("warn", tuner.findings[0]["summary"], tuner.conclusion)
+    if tuner.mode == Mode.OFF or not tuner.reviewed_at:
+        state = "is off" if tuner.mode == Mode.OFF else "has not reviewed it yet"
+        return Answer("quiet", f"The tuner {state}.", missed)
+    return Answer("warn" if missed else "good", f"No findings. {missed}".strip(), tuner.conclusion)
+
+
+def _missing(tenants: dict[Any, Traffic], period: Period) -> str:
+    names = [
+        t.name
+        for t, traffic in tenants.items()
+        if traffic.counted and 100 * traffic.on_time < t.slo_percentile * traffic.counted
+    ]
+    return f"Over {period.words}, {listed(names)} missed the SLO." if names else ""

@@ -1,0 +1,51 @@
+"""A pool's replicas as its page shows them."""
+
+from dataclasses import dataclass
+from datetime import timedelta
+
+from django.db.models import Q
+from django.utils import timezone
+
+from workers.models import Pool, Replica
+
+_FAILURES_SHOWN_FOR = timedelta(minutes=15)
+_HEARTBEAT_LOST = timedelta(seconds=30)
+
+
+@dataclass(frozen=True)
+class Replicas:
+    running: list[Replica]
+    # Those whose host has gone quiet, so that their recorded state says nothing.
+    silent: list[Replica]
+    failures: list[Replica]  # Newest first.
+
+    @property
+    def ready(self) -> list[Replica]:
+        return [one for one in self.running if one.state == Replica.State.READY]
+
+    @property
+    def starting(self) -> list[Replica]:
+        return [
+            one
+            for one in self.running
+            if one.state in (Replica.State.LOADING, Replica.State.PROFILING)
+        ]
+
+    @property
+    def failure(self) -> Replica | None:
+        return self.failures[0] if self.failures else None
+
+
+def replicas_of(pool: Pool) -> Replicas:
+    now = timezone.now()
+    failed = Q(state=Replica.State.FAILED, ended_at__gte=now - _FAILURES_SHOWN_FOR)
+    rows = pool.replicas.filter(Q(ended_at=None) | failed).select_related("host").order_by("id")
+    replicas = Replicas([], [], [])
+    for one in rows:
+        if one.state == Replica.State.FAILED:
+            replicas.failures.insert(0, one)
+        elif now - one.host.heartbeat_at > _HEARTBEAT_LOST:
+            replicas.silent.append(one)
+        else:
+            replicas.running.append(one)
+    return replicas
