@@ -6,7 +6,6 @@ from typing import Any
 
 import yaml
 
-from tenants import fields as check
 from tuning.attaching.endpoint import ACCESS_FIELDS, url
 from tuning.targets import hpa as hpas
 from tuning.targets import knobs, rest
