@@ -23,7 +23,7 @@ class Never(Exception):
 
 
 async def run_rows(tenant: str, pool: str, rows: bytes) -> Answer:
-    """`rows` is a chunk's content. Cancelling the call takes its rows out of the gateway's queue."""
+    """`rows` is a chunk's content. Cancelling the call drops its rows from the queue."""
     inputs = [row["input"] for row in orjson.loads(rows)]
     timeout = aiohttp.ClientTimeout(ANSWER_TIMEOUT_S, sock_connect=CONNECT_TIMEOUT_S)
     sent_s = time.time()

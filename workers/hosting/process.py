@@ -9,13 +9,12 @@ import tempfile
 import time
 from contextlib import suppress
 from datetime import datetime
-from pathlib import Path
 from typing import Any
 
 from django.utils import timezone
 
-import workers
 from workers.hosting.devices import Device
+from workers.hosting.environment import replica_environment
 from workers.models import Replica
 from workers.runtime.launch import Launch
 from workers.runtime.reports import Pulse
@@ -23,24 +22,6 @@ from workers.scheduling.knobs import Knobs
 from workers.scheduling.profile import Point, Profile
 
 State = Replica.State
-
-_THREAD_CAPS = (
-    "OMP_NUM_THREADS",
-    "MKL_NUM_THREADS",
-    "OPENBLAS_NUM_THREADS",
-    "NUMEXPR_NUM_THREADS",
-    "VECLIB_MAXIMUM_THREADS",
-    "RAYON_NUM_THREADS",
-)
-# Unless the host sets them. By default glibc hands each large tensor's pages back to the kernel,
-# and the next batch pays to fault them in again.
-REPLICA_DEFAULTS = {
-    "MALLOC_MMAP_THRESHOLD_": str(32 * 2**20),
-    "MALLOC_TRIM_THRESHOLD_": str(256 * 2**20),
-    "HF_HUB_DISABLE_TELEMETRY": "1",
-    "HF_HUB_DISABLE_PROGRESS_BARS": "1",
-    "PYTHONUNBUFFERED": "1",
-}
 
 
 class ReplicaProcess:
@@ -60,7 +41,7 @@ class ReplicaProcess:
         self._started = time.monotonic()
         self._stopped: float | None = None
         self._unread = b""
-        self._spawn(_environment(device, threads))
+        self._spawn(replica_environment(device.visible_as, threads))
 
     @property
     def is_serving(self) -> bool:
@@ -165,18 +146,3 @@ def _how_it_ended(code: int) -> str:
         return f"It exited with status {code}."
     hint = " The host may have run out of memory." if code == -signal.SIGKILL else ""
     return f"It was ended by signal {-code} ({signal.strsignal(-code)}).{hint}"
-
-
-def _environment(device: Device, threads: int) -> dict[str, str]:
-    def is_secret(name: str) -> bool:
-        return name.startswith("BATCHWRIGHT_") and ("SECRET" in name or name.endswith("_URL"))
-
-    inherited = {name: value for name, value in os.environ.items() if not is_secret(name)}
-    import_path = [inherited.get("PYTHONPATH"), str(Path(workers.__file__).parent.parent)]
-    return {
-        **REPLICA_DEFAULTS,
-        **inherited,
-        **dict.fromkeys(_THREAD_CAPS, str(threads)),
-        "CUDA_VISIBLE_DEVICES": device.visible_as,
-        "PYTHONPATH": os.pathsep.join(filter(None, import_path)),
-    }
