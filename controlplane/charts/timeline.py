@@ -12,6 +12,13 @@ from controlplane.charts.figure import Chart, Trace, axis, marker, plain, wants_
 _PANEL_PX = 170
 _BETWEEN_PX = 44
 _MARGINS_PX = 80
+# By the milliseconds between ticks.
+_TICK_FORMATS = [
+    {"dtickrange": [None, 59_999], "value": "%H:%M:%S"},
+    {"dtickrange": [60_000, 43_199_999], "value": "%H:%M"},
+    {"dtickrange": [43_200_000, 86_399_999], "value": "%a %H:%M"},
+    {"dtickrange": [86_400_000, None], "value": "%-d %b"},
+]
 
 
 @dataclass(frozen=True)
@@ -54,8 +61,16 @@ class Timeline:
             }
             if panel.title:
                 layout["annotations"].append(_panel_title(panel.title, top))
-            traces += [{"x": times, "yaxis": f"y{suffix}"} | trace for trace in panel.traces]
+            traces += [{"x": times, "yaxis": f"y{suffix}"} | self._placed(t) for t in panel.traces]
+        layout["showlegend"] = len(traces) > 1
         return Chart(key, title, traces, layout, note)
+
+    def _placed(self, trace: Trace) -> Trace:
+        """A bar covers the step that starts at its time."""
+        if trace["type"] != "bar" or len(self.times) < 2:
+            return trace
+        step_ms = 1000 * (self.times[1] - self.times[0]).total_seconds()
+        return trace | {"offset": 0.06 * step_ms, "width": 0.88 * step_ms}
 
     def _layout(self, rows: int) -> dict[str, Any]:
         markers = [_marker(mark) for mark in self.marks]
@@ -64,6 +79,8 @@ class Timeline:
             "xaxis": {
                 "type": "date",
                 "range": [clock(self.start), clock(self.end)],
+                "tickformatstops": _TICK_FORMATS,
+                "hoverformat": "%-d %b %Y, %H:%M:%S",
                 "anchor": f"y{rows}" if rows > 1 else "y",
             },
             "barmode": "stack",

@@ -72,12 +72,15 @@ def _answer(counts: Mapping[str, int], history: list[dict[str, Any]]) -> Answer:
         return Answer(
             "quiet",
             "No change has had its verdict yet.",
-            "Each one is listed here with what was predicted beside what was measured.",
+            "Each will be listed here, with predicted beside measured.",
         )
     outcomes = listed((f"{count:,} {words(state)}" for state, count in judged.items()), most=4)
     errors = [row["error"] for row in history if row["error"] is not None]
     detail = ""
     if errors:
-        detail = f"Over {counted(len(errors), 'change')} below, the predicted p99 was off by {share(median(errors))} at the median."
+        detail = (
+            f"Over {counted(len(errors), 'change')} below, the predicted p99 was off by "
+            f"{share(median(errors))} at the median."
+        )
     tone = "good" if 2 * judged.get(State.KEPT, 0) > sum(judged.values()) else "warn"
     return Answer(tone, f"{counted(sum(judged.values()), 'change')} tried: {outcomes}.", detail)

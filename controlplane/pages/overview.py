@@ -157,7 +157,7 @@ def _answer(
         (
             "warn",
             counts["over_cap"]
-            and f"{counted(counts['over_cap'], 'tenant has reached its', 'tenants have reached their')} cost cap, or will this month.",
+            and f"The forecast passes the cap of {counted(counts['over_cap'], 'tenant')}.",
         ),
     ]
     is_served = counts["served"] or Health.HOLDING in healths.values()
@@ -180,5 +180,6 @@ def _missing_sentence(names: list[str], count: int) -> str:
         return ""
     if count > 3 or count > len(names):
         among = f", among them {listed(names[:3])}" if names else ""
-        return f"{counted(count, 'tenant is missing its SLO', 'tenants are missing their SLOs')}{among}."
+        many = counted(count, "tenant is missing its SLO", "tenants are missing their SLOs")
+        return f"{many}{among}."
     return f"{listed(names)} {'is missing its SLO' if count == 1 else 'are missing their SLOs'}."

@@ -98,7 +98,7 @@ def _answer(pool: Pool, tuner: Tuner, replicas: Replicas, stale: str, missed: st
         hint = 'Is "batchwright up" running?' if pool.is_managed else "Check its Prometheus."
         return Answer("warn", "That cannot be told: there is no fresh data.", f"{stale} {hint}")
     if tuner.findings:
-        return Answer("warn", tuner.findings[0]["summary"], tuner.conclusion)
+        return Answer("warn", f"No: {tuner.findings[0]['summary']}", tuner.conclusion)
     if tuner.mode == Mode.OFF or not tuner.reviewed_at:
         state = "is off" if tuner.mode == Mode.OFF else "has not reviewed it yet"
         return Answer("quiet", f"The tuner {state}.", missed)

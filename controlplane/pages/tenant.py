@@ -38,7 +38,7 @@ from workers.models import MAIN_SLO
 _KEYS_SHOWN = 50
 _HEADLINES = {
     Health.MISSING: "No. It is missing its SLO.",
-    Health.RECOVERED: "It is again. It missed its SLO within the last hour, but not in the last minute.",
+    Health.RECOVERED: "It is again, after missing its SLO within the last hour.",
     Health.SPENT: "It is now, but earlier misses have spent its error budget.",
     Health.HOLDING: "Yes. It holds its SLO.",
     Health.IDLE: "It has sent no request in the last hour.",
@@ -90,7 +90,8 @@ def _served(tenant: Tenant, traffic: Traffic, period: Period) -> str:
         return ""
     return (
         f"Over {period.words}, {percent(traffic.on_time_percent)} of {traffic.counted:,} requests "
-        f"were on time; the SLO asks for {tenant.slo_percentile:g}% within {ms(tenant.slo_latency_ms)}."
+        f"were answered within {ms(tenant.slo_latency_ms)}, "
+        f"against an SLO of {tenant.slo_percentile:g}%."
     )
 
 

@@ -71,7 +71,8 @@ class PoolForm(ActionForm):
 
     mode = forms.ChoiceField(
         choices=choices(Mode.values),
-        help_text="advise never writes a knob, approve waits for an operator, auto approves the tuner's own proposals.",
+        help_text="advise never writes a knob, approve waits for an operator, and auto approves "
+        "the tuner's own proposals.",
     )
     cooldown_s = forms.IntegerField(label="Cooldown (s)", help_text="The wait between changes.")
     observe_s = forms.IntegerField(

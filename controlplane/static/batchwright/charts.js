@@ -18,7 +18,7 @@
         paper_bgcolor: "rgba(0,0,0,0)",
         plot_bgcolor: "rgba(0,0,0,0)",
         margin: { l: 56, r: 12, t: 22, b: 24 },
-        xaxis: { ...axis, showgrid: false, showline: true, tickangle: 0, spikethickness: 1 },
+        xaxis: { ...axis, showgrid: false, showline: true, tickangle: 0, nticks: 7, ticklabelstandoff: 4, spikethickness: 1 },
         yaxis: { ...axis, ticklabelstandoff: 6 },
         showlegend: true,
         legend: { orientation: "h", traceorder: "normal", x: 0, yref: "container", y: 0 },
