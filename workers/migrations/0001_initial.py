@@ -112,6 +112,7 @@ class Migration(migrations.Migration):
             fields=[
                 ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
                 ('slug', models.SlugField(max_length=63, unique=True)),
+                ('slo', models.JSONField(default=dict)),
                 ('slos', models.JSONField(default=list)),
             ],
             options={
