@@ -77,7 +77,7 @@ def _from_windows(scope: Scope, stretches: Sequence[Stretch]) -> Iterator[tuple[
     for slo in versions:
         slos[slo.tenant_id].append(slo)
     columns = ["pool_id", "tenant_id", "start", "estimated"]
-    columns += ["answered", "on_time", "untimed", "failed", "shed", "queue_full"]
+    columns += ["answered", "on_time", "is_timed", "failed", "shed", "queue_full"]
     if any(slo.name != MAIN_SLO and slo.latency_ms for slo in versions):
         columns += ["slower_than_ms", "latency_ms"]
     windows = scope.windows(TenantWindow.objects.all(), stretches)
@@ -90,7 +90,7 @@ def _from_windows(scope: Scope, stretches: Sequence[Stretch]) -> Iterator[tuple[
 
 def _judges(slo: Slo, window: Any) -> bool:
     in_force = slo.starts_at <= window.start and (not slo.ends_at or window.start < slo.ends_at)
-    can_tell = slo.latency_ms is None or not window.untimed
+    can_tell = slo.latency_ms is None or window.is_timed
     return in_force and can_tell and slo.pool_id in (None, window.pool_id)
 
 

@@ -95,14 +95,14 @@ def spread(whole: Spend, tenants: Mapping[int, Spend], rule: str) -> dict[int, i
     Parts are rounded down, so that a tenant's is the same whoever else is asked for. What that
     leaves, under a billionth of a dollar each, stays idle.
     """
+    idle_nusd, everyone = whole.shared_idle_nusd, max(spread_weight(whole, rule), 1)
+    return {key: idle_nusd * spread_weight(one, rule) // everyone for key, one in tenants.items()}
 
-    def weight(spend: Spend) -> int:
-        return {Idle.BY_COMPUTE: spend.device_us, Idle.BY_REQUESTS: spend.requests}.get(
-            Idle(rule), 0
-        )
 
-    everyone = max(weight(whole), 1)
-    return {key: whole.shared_idle_nusd * weight(one) // everyone for key, one in tenants.items()}
+def spread_weight(spend: Spend, rule: str) -> int:
+    if rule == Idle.APART:
+        return 0
+    return spend.device_us if rule == Idle.BY_COMPUTE else spend.requests
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from django.utils import timezone
 
+from workers.billing.penalties import refresh_penalties
 from workers.billing.standings import refresh_standings
 from workers.history.expiry import expire, follow_time_zone
 from workers.history.rolling import roll_up
@@ -17,6 +18,11 @@ def roll_history() -> None:
 @periodic(10, "work")
 def update_standings() -> None:
     refresh_standings(timezone.now())
+
+
+@periodic(60, "work")
+def update_penalties() -> None:
+    refresh_penalties(timezone.now())
 
 
 @periodic(900, "work")

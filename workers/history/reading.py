@@ -9,6 +9,7 @@ from zoneinfo import ZoneInfo
 
 from django.db.models import Max, Q, Sum
 
+from tenants.arithmetic.periods import day_of
 from workers.history.measure import Key, Measure, Scope, T, any_of
 from workers.history.tiers import DAY_S, MINUTE_S, QUARTER_S, Cover, Tiers, moment
 from workers.history.totals import WHOLE_POOL
@@ -19,7 +20,6 @@ R = TypeVar("R")
 STEPS_S = (WINDOW_S, MINUTE_S, 300, QUARTER_S, 3600, 10_800, DAY_S)
 _WANTED_POINTS = 200
 _MOST_POINTS = 2500
-# Any date that a caller can name is moved inside these, where no arithmetic on it overflows.
 _EARLIEST_S, _LATEST_S = 0, 2**33
 
 
@@ -59,6 +59,17 @@ class Reader:
     ) -> dict[tuple[Any, ...], T]:
         """Totals grouped by some of the fields of `Key`."""
         return _grouped(measure, self.tiers.cover(_seconds(start), _seconds(end)), scope, by)
+
+    def daily(
+        self, measure: Measure[T], start: datetime, end: datetime, scope: Scope, by: Sequence[str]
+    ) -> dict[tuple[Any, ...], T]:
+        """The same totals, with the local date at the head of each group."""
+        found: dict[tuple[Any, ...], T] = defaultdict(measure.totals)
+        for (at_s, *group), totals in self.totals(
+            measure, start, end, scope, ("start_s", *by)
+        ).items():
+            found[(day_of(moment(at_s), self.tiers.zone), *group)].add(totals)
+        return dict(found)
 
     def steps(self, start: datetime, end: datetime, step_s: int | None, least_s: int = 0) -> Steps:
         """Steps of at least `step_s`: longer where history is coarser, or they are too many."""
@@ -108,6 +119,11 @@ def consistently(read: Callable[[Reader], R]) -> R:
 def tiers_of(state: RollupState) -> Tiers:
     zone = ZoneInfo(state.time_zone)
     return Tiers(zone, state.rolled_to_s, state.minutes_from_s, state.quarters_from_s)
+
+
+def reachable(at: datetime) -> datetime:
+    """The nearest time on which no arithmetic overflows. A caller can name any date."""
+    return moment(_seconds(at))
 
 
 def _seconds(at: datetime) -> float:

@@ -15,9 +15,10 @@ def _traffic(scope: Scope, stretches: Sequence[Stretch]) -> Iterator[tuple[Key, 
     names = [name for name in Traffic.sums() if name != "counted"]
     names += Traffic.SKETCHES if scope.sketches else ()
     rows = scope.windows(TenantWindow.objects.all(), stretches)
-    for pool, tenant, start, *values in rows.values_list("pool", "tenant", "start", *names):
+    head = ("pool", "tenant", "start", "is_timed")
+    for pool, tenant, start, is_timed, *values in rows.values_list(*head, *names):
         traffic = Traffic(**dict(zip(names, values, strict=True)))
-        if traffic.untimed:
+        if not is_timed:
             traffic.on_time = 0
         else:
             traffic.counted = traffic.answered + traffic.failed + traffic.shed + traffic.queue_full

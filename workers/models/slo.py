@@ -74,6 +74,7 @@ class TenantClass(models.Model):
     """A template of SLOs. Applying it copies them, so a later edit changes no tenant."""
 
     slug = models.SlugField(max_length=63, unique=True)
+    slo = models.JSONField(default=dict)
     slos = models.JSONField(default=list)
 
     class Meta:

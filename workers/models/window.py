@@ -63,8 +63,9 @@ class TenantWindow(Window):
     tenant = models.ForeignKey(Tenant, models.PROTECT, null=True, related_name="+")
     answered = models.PositiveBigIntegerField(default=0)
     on_time = models.PositiveBigIntegerField(default=0)
-    # Answers of which an attached server gives only the summed latency. With any, the window is
-    # left out of latency SLOs.
+    # An attached server may give no more than the summed latency of its answers. Such a window
+    # is left out of latency SLOs.
+    is_timed = models.BooleanField(default=True)
     untimed = models.PositiveBigIntegerField(default=0)
     untimed_us = models.PositiveBigIntegerField(default=0)
     # These three count against the SLO.

@@ -36,7 +36,7 @@ def test_only_the_services_faults_count_against_the_slo(pool, a):
 
 
 def test_untimed_answers_are_neither_on_time_nor_late(pool, a):
-    window(pool, a, 0, answered=4, on_time=0, untimed=4, untimed_us=200_000, failed=1)
+    window(pool, a, 0, answered=4, is_timed=False, untimed=4, untimed_us=200_000, failed=1)
     traffic = history.tenant_totals(at(0), at(10))[a.pk]
     assert (traffic.on_time_percent, traffic.p99_ms, traffic.mean_ms) == (None, None, 50)
 

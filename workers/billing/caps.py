@@ -1,0 +1,180 @@
+"""What monthly cost caps still allow: to the gateway, the autoscaler and the planner."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from decimal import Decimal
+
+from django.db.models import Count, Max
+from django.utils import timezone
+
+from tenants.arithmetic.money import usd
+from tenants.fields import usd_text
+from tenants.models import Tenant
+from workers.billing.costs import costs, month_of
+from workers.billing.metering import SPEND
+from workers.billing.prices import prices_of
+from workers.history import pool_traffic
+from workers.history.measure import Scope
+from workers.history.reading import consistently
+from workers.history.totals import WHOLE_POOL
+from workers.models import BillingSettings, Pool, PoolStatus
+
+# A replica above the minimum is allowed while the cap can pay for this much of it.
+_SCALE_UP_H = Decimal("0.25")
+
+
+@dataclass(frozen=True)
+class Allowance:
+    # A float, for the request path's reservations. Nothing is billed from it.
+    left_usd: float
+    on_cap: str
+
+
+@dataclass(frozen=True)
+class Allowances:
+    """Only caps that throttle or reject are here."""
+
+    tenants: dict[int, Allowance]
+    installation: Allowance | None
+    throttle_per_s: float
+    usd_per_device_s: dict[int, float]
+    # By pool id, where a cap allows fewer than its `max_replicas`. Never below its minimum.
+    max_replicas: dict[int, int]
+    resets_at: datetime
+
+
+@dataclass(frozen=True)
+class Budget:
+    """What a pool can spend, on average, for the rest of the month."""
+
+    usd_per_hour: Decimal
+    replicas: float
+    # Such as "acme's cap of $500".
+    cap: str
+
+
+@dataclass(frozen=True)
+class _Cap:
+    # A tenant's id, or WHOLE_POOL for the installation.
+    payer: int
+    name: str
+    on_cap: str
+    left_usd: Decimal
+    # The priced pools whose every replica it pays for.
+    pools: list[Pool]
+
+
+class _Month:
+    """The caps, and what is left of them now."""
+
+    def __init__(self, now: datetime | None, *, enforced_only: bool) -> None:
+        self.now = now or timezone.now()
+        self.start, self.end = month_of(self.now)
+        self.hours_left = Decimal((self.end - self.now).total_seconds()) / 3600
+        self.settings = BillingSettings.current()
+        members = {"members": Count("tenants"), "member": Max("tenants")}
+        self.pools = list(Pool.objects.filter(archived_at=None).annotate(**members))
+        prices = prices_of(self.pools, self.now)
+        self.prices = {pool: p.usd_per_device_hour or Decimal(0) for pool, p in prices.items()}
+        self.caps = list(self._caps(Tenant.OnCap.ALERT if enforced_only else ""))
+
+    def spare_usd(self, cap: _Cap) -> Decimal:
+        """What is left once its pools' minimum replicas are paid to the month's end."""
+        hourly = sum(self.prices[pool.pk] * pool.setting.min_replicas for pool in cap.pools)
+        return cap.left_usd - hourly * self.hours_left
+
+    def ceilings(self) -> dict[int, tuple[int, _Cap]]:
+        found: dict[int, tuple[int, _Cap]] = {}
+        for cap in self.caps:
+            spare = max(self.spare_usd(cap), Decimal(0))
+            for pool in cap.pools:
+                most = pool.setting.min_replicas + int(spare / self.prices[pool.pk] / _SCALE_UP_H)
+                if most < found.get(pool.pk, (pool.setting.max_replicas,))[0]:
+                    found[pool.pk] = most, cap
+        return found
+
+    def _caps(self, but: str) -> Iterator[_Cap]:
+        capped = Tenant.objects.filter(archived_at=None, monthly_cap_usd__isnull=False)
+        tenants, whole = list(capped.exclude(on_cap=but)), self.settings
+        payers = [(t.pk, f"{t.slug}'s", t.on_cap, t.monthly_cap_usd) for t in tenants]
+        if whole.monthly_cap_usd is not None and whole.on_cap != but:
+            payers.append((WHOLE_POOL, "the installation's", whole.on_cap, whole.monthly_cap_usd))
+        spent = self._spent(tenants) if payers else {}
+        priced = [pool for pool in self.pools if self.prices.get(pool.pk)]
+        paid = defaultdict(list, {WHOLE_POOL: priced})
+        for pool in priced:
+            if pool.members == 1:
+                paid[pool.member].append(pool)
+        for payer, whose, on_cap, cap_usd in payers:
+            name = f"{whose} cap of ${usd_text(cap_usd)}"
+            yield _Cap(payer, name, on_cap, (cap_usd or 0) - spent[payer], paid[payer])
+
+    def _spent(self, tenants: list[Tenant]) -> dict[int, Decimal]:
+        lately = max(self.start, (self.now - timedelta(seconds=5)).replace(second=0, microsecond=0))
+        before = costs(self.start, lately, tenants=tenants, idle=self.settings.idle)
+        spent = defaultdict(Decimal, {t: spend.usd for t, spend in before.tenants.items()})
+        spent[WHOLE_POOL] = before.total_usd
+        scope, by = Scope(tenants={WHOLE_POOL, *(t.pk for t in tenants)}), ["pool_id", "tenant_key"]
+        since = consistently(lambda reader: reader.totals(SPEND, lately, self.end, scope, by))
+        for (pool, payer), spend in since.items():
+            # The newest work can be ahead of its hold's heartbeat, and so not yet in the bill.
+            worked = self.prices.get(pool, Decimal(0)) * spend.device_us / 3_600_000_000
+            spent[payer] += max(usd(spend.nusd), worked)
+        return spent
+
+
+def allowances(now: datetime | None = None) -> Allowances:
+    """After every window and hold that is stored by now."""
+    month = _Month(now, enforced_only=True)
+    left = {cap.payer: Allowance(float(cap.left_usd), cap.on_cap) for cap in month.caps}
+    return Allowances(
+        installation=left.pop(WHOLE_POOL, None),
+        tenants=left,
+        throttle_per_s=month.settings.throttle_per_s,
+        usd_per_device_s={pool: float(price) / 3600 for pool, price in month.prices.items()},
+        max_replicas={pool: most for pool, (most, _) in month.ceilings().items()},
+        resets_at=month.end,
+    )
+
+
+def budget_of(pool: Pool, now: datetime | None = None) -> Budget | None:
+    """Under the tightest cap that pays for its replicas, whatever that cap's `on_cap`."""
+    month, budgets = _Month(now, enforced_only=False), []
+    running = dict(PoolStatus.objects.values_list("pool", "wanted_replicas"))
+    for cap in month.caps:
+        if pool in cap.pools:
+            others = sum(
+                month.prices[other.pk] * running.get(other.pk, other.setting.min_replicas)
+                for other in cap.pools
+                if other != pool
+            )
+            hourly = max(cap.left_usd / month.hours_left - others, Decimal(0))
+            budgets.append(
+                Budget(round(hourly, 6), float(hourly / month.prices[pool.pk]), cap.name)
+            )
+    return min(budgets, key=lambda budget: budget.replicas, default=None)
+
+
+def held_back(now: datetime | None = None) -> dict[int, str]:
+    """By pool id, a sentence for each pool that is late while a cap keeps it from scaling up."""
+    month = _Month(now, enforced_only=True)
+    if not (ceilings := month.ceilings()):
+        return {}
+    wanted = dict(PoolStatus.objects.values_list("pool", "wanted_replicas"))
+    lately = pool_traffic(month.now - timedelta(minutes=5), month.now, sketches=False)
+    found = {}
+    for pool, (most, cap) in ceilings.items():
+        traffic = lately.get(pool)
+        if (
+            traffic
+            and wanted.get(pool, 0) >= most
+            and traffic.missed > max(4, traffic.counted / 100)
+        ):
+            found[pool] = (
+                f"{traffic.missed:,} of {traffic.counted:,} requests missed their SLO in the last "
+                f"5 minutes, while {cap.name} held the pool at {most} "
+                f"replica{'s' * (most != 1)}. Raise the cap to let it scale up."
+            )
+    return found

@@ -1,0 +1,70 @@
+"""What missed SLOs cost. A month is judged as a whole, so its penalties can change until it ends."""
+
+from collections import Counter, defaultdict
+from collections.abc import Iterator
+from datetime import date, datetime, timedelta
+
+from django.conf import settings
+from django.db import transaction
+from django.db.models import Q
+
+from tenants.arithmetic.money import apportion, to_nusd
+from tenants.arithmetic.periods import day_of, midnight
+from workers.billing.attainment import SLOS
+from workers.billing.costs import month_of
+from workers.history.measure import Scope
+from workers.history.reading import consistently
+from workers.history.totals import SloCount
+from workers.models import BillingSettings, Penalty, Slo
+
+# Where some misses happened: a day, and a pool's id.
+Place = tuple[date, int]
+
+
+def refresh_penalties(now: datetime) -> None:
+    """Of this month, and of the one before, to which late windows may still add."""
+    start, end = month_of(now)
+    for month in month_of(start - timedelta(days=1)), (start, end):
+        owed = _owed(*month)
+        first, stop = (day_of(at, settings.BILLING_ZONE) for at in month)
+        with transaction.atomic():
+            # The lock keeps two runs from both writing their rows.
+            BillingSettings.objects.select_for_update().get_or_create(pk=1)
+            Penalty.objects.filter(day__gte=first, day__lt=stop).delete()
+            Penalty.objects.bulk_create(
+                Penalty(tenant_id=tenant, day=day, pool_id=pool, nusd=nusd)
+                for (tenant, day, pool), nusd in owed.items()
+                if nusd
+            )
+
+
+def _owed(start: datetime, end: datetime) -> Counter[tuple[int, date, int]]:
+    versions = Slo.objects.filter(Q(ends_at=None) | Q(ends_at__gt=start), starts_at__lt=end)
+    clauses = versions.filter(Q(penalty_usd__gt=0) | Q(penalty_usd_per_miss__gt=0))
+    scope = Scope(tenants=set(clauses.values_list("tenant", flat=True)))
+    slos, counts = defaultdict(list), defaultdict[tuple[int, str], dict[Place, SloCount]](dict)
+    for slo in versions.filter(tenant__in=clauses.values("tenant")):
+        slos[slo.tenant_id, slo.name].append(slo)
+    by = ["tenant_key", "name", "pool_id"]
+    daily = consistently(lambda reader: reader.daily(SLOS, start, end, scope, by))
+    for (day, tenant, name, pool), count in sorted(daily.items()):
+        counts[tenant, name][day, pool] = count
+    owed: Counter[tuple[int, date, int]] = Counter()
+    for (tenant, name), places in counts.items():
+        for (day, pool), nusd in _laid_on_misses(slos[tenant, name], places):
+            owed[tenant, day, pool] += nusd
+    return owed
+
+
+def _laid_on_misses(
+    versions: list[Slo], places: dict[Place, SloCount]
+) -> Iterator[tuple[Place, int]]:
+    """Each day's share of the misses is priced by the clause that held at that day's end."""
+    month = SloCount.of(*places.values())
+    over = month.missed - month.budget_millionths // 1_000_000
+    misses = {place: count.missed for place, count in places.items()}
+    for place in places if over > 0 else ():
+        day_end = midnight(place[0] + timedelta(days=1), settings.BILLING_ZONE)
+        if begun := [slo for slo in versions if slo.starts_at < day_end]:
+            nusd = to_nusd(begun[-1].penalty_usd + begun[-1].penalty_usd_per_miss * over)
+            yield place, apportion(nusd, misses)[place]
