@@ -334,6 +334,7 @@ class Migration(migrations.Migration):
                 ('rolled_at', models.DateTimeField(null=True)),
                 ('answered', models.PositiveBigIntegerField(default=0)),
                 ('on_time', models.PositiveBigIntegerField(default=0)),
+                ('is_timed', models.BooleanField(default=True)),
                 ('untimed', models.PositiveBigIntegerField(default=0)),
                 ('untimed_us', models.PositiveBigIntegerField(default=0)),
                 ('failed', models.PositiveBigIntegerField(default=0)),
