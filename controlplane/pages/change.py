@@ -5,11 +5,10 @@ from typing import Any
 
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404
-from django.urls import reverse
 from django.utils import timezone
 
 from controlplane.charts.load import latency_panel
-from controlplane.pages.access import act, actor_of, button, page
+from controlplane.pages.access import actor_of, page
 from controlplane.pages.comparison import compared
 from controlplane.pages.findings import with_charts
 from controlplane.pages.freshness import price_note
@@ -19,8 +18,10 @@ from controlplane.pages.pool_traffic import traffic_of
 from tenants.access import Actor, Role
 from tenants.models import AuditEntry
 from tuning import changes, wording
+from tuning.engine.verdicts import FEWEST_LATE, FIRST_CHECK_REQUESTS, WORSE
 from tuning.models import Change, Tuner
 from tuning.states import ACTIVE, NEXT, State
+from tuning.targets.waiting import patch_of
 
 _OPEN = (State.PROPOSED, *ACTIVE)
 _BEFORE_VERDICT = (State.PROPOSED, State.APPLYING, State.OBSERVING)
@@ -51,43 +52,15 @@ def detail(request: HttpRequest, number: int) -> HttpResponse:
         "findings": with_charts(change.evidence, change.pool),
         "next_steps": [wording.move(s["knob"], s["from"], s["to"]) for s in change.next_steps],
         "history": history,
+        "patch": patch_of(change),
+        "limits": {
+            "late": FEWEST_LATE,
+            "worse": WORSE,
+            "from": min(FIRST_CHECK_REQUESTS, tuner.min_requests),
+        },
         "observation": _observation(change),
     }
     return show(request, "change", context | _buttons(change, actor_of(request)))
-
-
-@button(Role.OPERATOR)
-def approve(request: HttpRequest, number: int) -> HttpResponse:
-    change, by = get_object_or_404(Change, pk=number), actor_of(request)
-    waive = request.POST.get("waive", "").replace("\0", "")
-    return act(
-        request,
-        lambda: changes.approve(change, by=by, waive=waive),
-        "Approved.",
-        reverse("change", args=[number]),
-    )
-
-
-@button(Role.OPERATOR)
-def reject(request: HttpRequest, number: int) -> HttpResponse:
-    change, by = get_object_or_404(Change, pk=number), actor_of(request)
-    return act(
-        request,
-        lambda: changes.reject(change, by=by),
-        "Rejected.",
-        reverse("change", args=[number]),
-    )
-
-
-@button(Role.OPERATOR)
-def revert(request: HttpRequest, number: int) -> HttpResponse:
-    change, by = get_object_or_404(Change, pk=number), actor_of(request)
-    return act(
-        request,
-        lambda: changes.revert(change, by=by),
-        "Reverted.",
-        reverse("change", args=[number]),
-    )
 
 
 def _period(request: HttpRequest, change: Change) -> Period:

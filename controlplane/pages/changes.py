@@ -9,7 +9,7 @@ from django.http import HttpRequest, HttpResponse
 
 from controlplane.pages.access import page
 from controlplane.pages.comparison import compared
-from controlplane.pages.layout import ROWS_PER_PAGE, Answer, counted, listed, paged, show
+from controlplane.pages.layout import ROWS_PER_PAGE, Answer, counted, listed, paged, searched, show
 from controlplane.templatetags.figures import share, words
 from tenants.access import Role
 from tuning.models import Change
@@ -31,7 +31,7 @@ def waiting_proposals() -> QuerySet[Change]:
 @page(Role.VIEWER)
 def listing(request: HttpRequest) -> HttpResponse:
     changes, waiting = Change.objects.all(), waiting_proposals()
-    if pool := request.GET.get("pool", "").replace("\0", ""):
+    if pool := searched(request, "pool"):
         changes, waiting = changes.filter(pool__slug=pool), waiting.filter(pool__slug=pool)
     counts = dict(changes.values_list("state").annotate(Count("pk")).order_by())
     past = (

@@ -18,6 +18,7 @@ _SCREENS = (
     ("Overview", "/", Role.TENANT, ("/tenants/",)),
     ("Pools", "/pools/", Role.VIEWER, ()),
     ("Changes", "/changes/", Role.VIEWER, ()),
+    ("Settings", "/settings/", Role.TENANT, ()),
 )
 
 
@@ -50,6 +51,11 @@ def show(
 
 def paged(request: HttpRequest, rows: Any, per_page: int = ROWS_PER_PAGE) -> Page[Any]:
     return Paginator(rows, per_page).get_page(request.GET.get("page"))
+
+
+def searched(request: HttpRequest, name: str = "q") -> str:
+    """Text from the URL, fit to look up in the database."""
+    return request.GET.get(name, "").replace("\0", "").strip()[:200]
 
 
 def listed(names: Iterable[str], most: int = 3) -> str:

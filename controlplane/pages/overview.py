@@ -18,7 +18,7 @@ from controlplane.pages.budget import budget_sentence, budget_tone
 from controlplane.pages.changes import waiting_proposals
 from controlplane.pages.freshness import estimate_note, price_note, stale_pools, staleness
 from controlplane.pages.health import Health, health_of, worst_first
-from controlplane.pages.layout import Answer, counted, listed, paged, show
+from controlplane.pages.layout import Answer, counted, listed, paged, searched, show
 from controlplane.pages.marks import marks_of
 from controlplane.pages.period import Period, period_of
 from controlplane.pages.pool_traffic import TENANTS_CHARTED
@@ -46,7 +46,7 @@ def overview(request: HttpRequest) -> HttpResponse:
     period, pools = period_of(request), list(Pool.objects.filter(archived_at=None))
     in_use, stale = Tenant.objects.filter(archived_at=None), stale_pools(pools)
     counts = _counts(in_use)
-    rows = paged(request, worst_first(_searched(request)), _TENANTS_PER_PAGE)
+    rows = paged(request, worst_first(_tenants_listed(request)), _TENANTS_PER_PAGE)
     burning = worst_first(in_use.filter(_BURNING)).order_by("-standing__burn_rate")
     healths = health_of({*rows, *burning[:_TENANTS_PER_PAGE]}, stale)
     missing = [tenant for tenant, health in healths.items() if health == Health.MISSING]
@@ -81,9 +81,9 @@ def _counts(tenants: QuerySet[Tenant]) -> dict[str, Any]:
     )
 
 
-def _searched(request: HttpRequest) -> QuerySet[Tenant]:
+def _tenants_listed(request: HttpRequest) -> QuerySet[Tenant]:
     """A search also finds archived tenants."""
-    if text := request.GET.get("q", "").replace("\0", "").strip()[:200]:
+    if text := searched(request):
         return Tenant.objects.filter(Q(slug__icontains=text) | Q(name__icontains=text))
     return Tenant.objects.filter(archived_at=None)
 

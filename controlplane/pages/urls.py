@@ -3,6 +3,7 @@ from django.urls import include, path
 
 from controlplane.pages import (
     change,
+    change_buttons,
     changes,
     overview,
     pool,
@@ -42,7 +43,10 @@ urlpatterns = [
     path("pause/", pool_edits.pause, name="pause-all"),
     path("changes/", changes.listing, name="changes"),
     path("changes/<int:number>/", change.detail, name="change"),
-    path("changes/<int:number>/approve/", change.approve, name="change-approve"),
-    path("changes/<int:number>/reject/", change.reject, name="change-reject"),
-    path("changes/<int:number>/revert/", change.revert, name="change-revert"),
+    path("changes/<int:number>/approve/", change_buttons.approve, name="change-approve"),
+    path("changes/<int:number>/reject/", change_buttons.reject, name="change-reject"),
+    path("changes/<int:number>/revert/", change_buttons.revert, name="change-revert"),
+    path("changes/<int:number>/confirm/", change_buttons.confirm, name="change-confirm"),
+    path("changes/<int:number>/withdraw/", change_buttons.withdraw, name="change-withdraw"),
+    path("settings/", include("controlplane.pages.settings.urls")),
 ]

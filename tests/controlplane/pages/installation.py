@@ -103,7 +103,7 @@ def _proposal(pool, now):
     Tuner.objects.update_or_create(pool=pool, defaults={"findings": [finding], "reviewed_at": now})
     change = propose(pool, "max_batch", 16, by=CONSOLE)
     Change.objects.filter(pk=change.pk).update(
-        summary="Raise max batch from 1 to 16: chat's p99 falls from 840 to 90 ms, at the same cost.",
+        summary="Raise max batch from 1 to 16: chat's p99 falls from 840 to 90 ms.",
         before=figures(chat=840, search=20, odd=30),
         predicted=figures(chat=90, search=45, odd=30),
         evidence=[finding],

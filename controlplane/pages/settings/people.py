@@ -1,0 +1,99 @@
+"""Logins and API tokens."""
+
+from typing import cast
+
+from django.contrib import messages
+from django.db.models import F
+from django.forms import model_to_dict
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404, redirect
+from django.urls import reverse
+from django.utils import timezone
+
+from controlplane.pages.access import act, actor_of, button, page
+from controlplane.pages.forms.base import form_page, posted
+from controlplane.pages.forms.people import PersonEditForm, PersonForm, TokenForm
+from controlplane.pages.layout import paged, show
+from controlplane.pages.settings.tabs import tabs
+from tenants import people
+from tenants.access import Role
+from tenants.models import User
+from tenants.scopes import visible_tokens
+
+
+@page(Role.ADMIN)
+def listing(request: HttpRequest) -> HttpResponse:
+    rows = paged(request, User.objects.select_related("tenant"))
+    return show(request, "settings/people", tabs(request) | {"rows": rows})
+
+
+@page(Role.ADMIN)
+def new(request: HttpRequest) -> HttpResponse:
+    form = PersonForm(posted(request))
+
+    def save() -> HttpResponse:
+        name, role, tenant = form.take("username", "role", "tenant").values()
+        user, password = people.create_login(name, role, by=actor_of(request), tenant=tenant)
+        return _password_page(request, user, password)
+
+    return form_page(
+        request, form, save, title="New login", submit="Create login", back=reverse("people")
+    )
+
+
+@page(Role.ADMIN)
+def edit(request: HttpRequest, number: int) -> HttpResponse:
+    user = get_object_or_404(User, pk=number)
+    form = PersonEditForm(posted(request), initial=model_to_dict(user) | {"tenant": user.tenant})
+
+    def save() -> HttpResponse:
+        people.update_user(user, form.take("role", "tenant", "is_active"), by=actor_of(request))
+        messages.success(request, "Saved.")
+        return redirect("settings")
+
+    return form_page(request, form, save, title=f"Edit {user.username}", back=reverse("people"))
+
+
+@button(Role.ADMIN)
+def reset_password(request: HttpRequest, number: int) -> HttpResponse:
+    user = get_object_or_404(User, pk=number)
+    return _password_page(request, user, people.reset_password(user, by=actor_of(request)))
+
+
+@page(Role.TENANT)
+def tokens(request: HttpRequest) -> HttpResponse:
+    rows = visible_tokens(actor_of(request)).order_by(F("revoked_at").desc(nulls_first=True), "-id")
+    context = {"rows": paged(request, rows), "now": timezone.now()}
+    return show(request, "settings/tokens", tabs(request) | context)
+
+
+@page(Role.TENANT)
+def new_token(request: HttpRequest) -> HttpResponse:
+    by, context = actor_of(request), {"title": "New API token", "back": reverse("tokens")}
+    form = TokenForm(posted(request), by)
+
+    def save() -> HttpResponse:
+        _, secret = people.create_token(cast(User, request.user), by=by, **form.cleaned_data)
+        url = request.build_absolute_uri("/api/v1/tenants/")
+        example = f'curl {url} -H "Authorization: Bearer {secret}"'
+        return show(request, "secret", context | {"secret": secret, "example": example})
+
+    intro = "You own it, so the audit log names you for what it does."
+    return form_page(request, form, save, intro=intro, submit="Create token", **context)
+
+
+@button(Role.TENANT)
+def revoke_token(request: HttpRequest, number: int) -> HttpResponse:
+    by = actor_of(request)
+    token = get_object_or_404(visible_tokens(by), pk=number)
+    return act(
+        request,
+        lambda: people.revoke_token(token, by=by),
+        f"Revoked the token {token.prefix}.",
+        reverse("tokens"),
+    )
+
+
+def _password_page(request: HttpRequest, user: User, password: str) -> HttpResponse:
+    title = f"The password of {user.username}"
+    return show(request, "secret", {"title": title, "secret": password, "back": reverse("people")})

@@ -1,0 +1,49 @@
+from collections.abc import Callable
+from typing import Any
+
+from django.contrib import messages
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
+from django.urls import reverse
+
+from controlplane.pages.access import actor_of, page
+from controlplane.pages.forms.base import ActionForm, form_page
+from tenants.access import Role
+
+# Label, route, and the least role that reads it.
+_TABS = (
+    ("People", "people", Role.ADMIN),
+    ("Tokens", "tokens", Role.TENANT),
+    ("Tuning", "tuning-settings", Role.VIEWER),
+    ("Audit log", "audit", Role.ADMIN),
+)
+
+
+def tabs(request: HttpRequest) -> dict[str, Any]:
+    """The context of `pages/settings/frame.html`."""
+    actor = actor_of(request)
+    return {"tabs": [(label, reverse(route)) for label, route, role in _TABS if actor.may(role)]}
+
+
+@page(Role.TENANT)
+def first(request: HttpRequest) -> HttpResponse:
+    return redirect(tabs(request)["tabs"][0][1])
+
+
+def settings_form(
+    request: HttpRequest, form: ActionForm, action: Callable[[], object], intro: str
+) -> HttpResponse:
+    """A tab that is one form. Anyone who sees the tab reads it, and an admin saves it."""
+    if request.method == "POST":
+        actor_of(request).require(Role.ADMIN)
+    is_read_only = not actor_of(request).may(Role.ADMIN)
+    for field in form.fields.values():
+        field.disabled = is_read_only
+
+    def save() -> HttpResponse:
+        action()
+        messages.success(request, "Saved.")
+        return redirect(request.path)
+
+    context = tabs(request) | {"intro": intro, "is_read_only": is_read_only}
+    return form_page(request, form, save, template="settings/form", **context)

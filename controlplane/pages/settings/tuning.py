@@ -1,0 +1,57 @@
+"""What holds for every pool's tuner: who may approve, the team's size, and the thresholds."""
+
+from dataclasses import fields
+from typing import Any
+
+from django import forms
+from django.http import HttpRequest, HttpResponse
+
+from controlplane.pages.access import actor_of, page
+from controlplane.pages.forms.base import ActionForm, posted
+from controlplane.pages.settings.tabs import settings_form
+from controlplane.templatetags.figures import words
+from tenants.access import Role
+from tuning.controls import update_settings
+from tuning.engine.thresholds import Thresholds
+from tuning.models import TuningSettings
+
+
+class TuningForm(ActionForm):
+    sections = {
+        "proposer_may_approve": "Approval",
+        "team_size": "Team",
+        "min_requests": "Findings",
+        "tight_slo_ms": "Rules of thumb",
+    }
+
+    proposer_may_approve = forms.BooleanField(
+        label="Whoever proposed a change may approve it", required=False
+    )
+
+    def __init__(self, data: Any) -> None:
+        current = TuningSettings.current()
+        super().__init__(
+            data,
+            initial=current.thresholds | {"proposer_may_approve": current.proposer_may_approve},
+        )
+        for one in fields(Thresholds):
+            self.fields[one.name] = forms.FloatField(
+                label=words(one.name).capitalize().replace(" slo ", " SLO "),
+                initial=one.default,
+                help_text=f"{one.metadata['meaning']}. Default {one.default}.",
+            )
+
+    def declared(self) -> dict[str, Any]:
+        thresholds = self.take(
+            *(name for name in self.changed_data if name != "proposer_may_approve")
+        )
+        return self.take("proposer_may_approve") | {"thresholds": thresholds}
+
+
+@page(Role.VIEWER)
+def edit(request: HttpRequest) -> HttpResponse:
+    form = TuningForm(posted(request))
+    intro = "A threshold only names a symptom. The twin decides what is proposed."
+    return settings_form(
+        request, form, lambda: update_settings(form.declared(), by=actor_of(request)), intro
+    )
