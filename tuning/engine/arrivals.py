@@ -68,6 +68,16 @@ class Arrivals:
         counts = np.bincount(self.owners, minlength=len(self.tenants)).tolist()
         return {tenant: n for tenant, n in zip(self.tenants, counts, strict=True) if n}
 
+    def by_tenant(self) -> dict[str, "Arrivals"]:
+        """Each tenant's own arrivals, for those that sent any."""
+        counts = self.counts()
+        ends = np.cumsum(list(counts.values()), dtype=np.intp)
+        parts = np.split(np.argsort(self.owners, kind="stable"), ends)
+        return {
+            slug: Arrivals.of(self.times_ms[part], slug, self.sizes[part])
+            for slug, part in zip(counts, parts, strict=False)
+        }
+
     def between(self, start_ms: float, end_ms: float) -> "Arrivals":
         first, last = np.searchsorted(self.times_ms, [start_ms, end_ms])
         return self[first:last]

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from tuning.engine.arrivals import Arrivals
 from tuning.engine.exam import Exam, serving_key, wait_ms
 from tuning.engine.situation import Situation
 from workers.scheduling.knobs import KNOB_NAMES, Knobs
@@ -53,7 +54,7 @@ def differences(now: Knobs, target: Knobs) -> dict[str, Any]:
 
 
 def batch_sizes(situation: Situation, exam: Exam) -> list[int]:
-    """Those that fit in memory. First the thriftiest that leave half the tightest SLO for waiting."""
+    """Those that fit in memory. First the thriftiest that take under half of every SLO."""
     twin, sizes = exam.twin, exam.busy.arrivals.sizes
     profile, size = twin.profile, round(float(sizes.mean()))
     slos_ms = [twin.promises[s].slo_ms for s in exam.busy.budgets if s not in exam.excused] or [
@@ -71,11 +72,18 @@ def batch_sizes(situation: Situation, exam: Exam) -> list[int]:
     # A batch that outlasts every SLO is as good as no limit, and one of those is enough.
     useful = [b for b in options if profile.latency_ms(b, int(sizes.min())) <= max(slos_ms)]
     useful += [b for b in options if b not in useful][:1]
-    if (now := situation.knobs.max_batch) <= (situation.usable_batch or now):
-        useful.append(now)
-    largest = int(np.percentile(sizes, 99))
-    fitting = {b for b in useful if b == 1 or _fits(profile, b, largest, situation.memory_mib)}
-    return sorted(fitting, key=rank)
+    useful.append(situation.knobs.max_batch)
+    return sorted({b for b in useful if fits(situation, b, exam.busy.arrivals)}, key=rank)
+
+
+def fits(situation: Situation, batch: int, arrivals: Arrivals) -> bool:
+    """In memory, with some to spare."""
+    if batch > (situation.usable_batch or batch):
+        return False
+    if batch == 1 or situation.memory_mib is None:
+        return True
+    needed_mib = memory_mib(situation.twin.profile, batch, int(np.percentile(arrivals.sizes, 99)))
+    return needed_mib is None or needed_mib <= _MEMORY_SHARE * situation.memory_mib
 
 
 def memory_mib(profile: Profile, batch: int, size: int) -> float | None:
@@ -86,13 +94,6 @@ def memory_mib(profile: Profile, batch: int, size: int) -> float | None:
     size = min(size, max(p.input_size for p in known))
     batch = min(batch, max(p.batch_size for p in known if p.input_size >= size))
     return min(p.memory_mib or 0 for p in known if p.batch_size >= batch and p.input_size >= size)
-
-
-def _fits(profile: Profile, batch: int, size: int, available_mib: float | None) -> bool:
-    needed_mib = memory_mib(profile, batch, size)
-    return (
-        available_mib is None or needed_mib is None or needed_mib <= _MEMORY_SHARE * available_mib
-    )
 
 
 def _timeouts(situation: Situation, wait: float) -> dict[str, Any]:

@@ -35,13 +35,10 @@ class Exam:
     @cached_property
     def alone_ms(self) -> dict[str, float]:
         """How long each tenant's requests take in a batch of one, at its SLO's percentile."""
-        twin, arrivals = self.twin, self.busy.arrivals
-        order = np.lexsort((arrivals.sizes, arrivals.owners))
-        ends = np.cumsum(np.bincount(arrivals.owners, minlength=len(arrivals.tenants)))
+        twin = self.twin
         sizes = {
-            slug: int(arrivals.sizes[order[end - 1 - self.busy.budgets[slug]]])
-            for slug, end in zip(arrivals.tenants, ends, strict=True)
-            if slug in self.busy.budgets
+            slug: int(np.sort(own.sizes)[-1 - self.busy.budgets[slug]])
+            for slug, own in self.busy.arrivals.by_tenant().items()
         }
         extra_ms = twin.handover_ms + twin.overhead_ms
         return {slug: twin.profile.latency_ms(1, size) + extra_ms for slug, size in sizes.items()}
@@ -73,7 +70,7 @@ class Exam:
         return self._results[key]
 
     def fewest(self, knobs: Knobs, most: int, least: int = 1) -> int | None:
-        """The fewest replicas that hold, or None when `most` do not. More are taken to do no harm."""
+        """The fewest replicas that hold, or None when `most` do not."""
         fails, stride = least - 1, 1
         while fails < most and not self._could_hold(knobs, fails + 1):
             fails += 1

@@ -79,15 +79,11 @@ def split_advice(situation: Situation, busy: Arrivals, shared: Target) -> str | 
 
 def peak_ratios(arrivals: Arrivals) -> dict[str, float]:
     """Each tenant's busiest step over its mean one. Steps are long enough to make chance small."""
-    ratios = {}
-    elapsed = (arrivals.times_ms - arrivals.times_ms[0]) / (arrivals.span_ms or 1)
-    counts = arrivals.counts()
-    order = np.argsort(arrivals.owners, kind="stable")
-    for slug, own in zip(
-        counts, np.split(elapsed[order], np.cumsum(list(counts.values()))), strict=False
-    ):
+    ratios, start_ms = {}, arrivals.times_ms[0]
+    for slug, own in arrivals.by_tenant().items():
         steps = int(np.clip(len(own) // 10, 1, 1000))
-        ratios[slug] = float(np.histogram(own, steps, (0, 1))[0].max() * steps / len(own))
+        counts, _ = np.histogram(own.times_ms - start_ms, steps, (0, arrivals.span_ms or 1))
+        ratios[slug] = float(counts.max() / counts.mean())
     return ratios
 
 

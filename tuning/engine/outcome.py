@@ -82,8 +82,7 @@ class Outcome:
     promises: Mapping[str, Promise]
     tenants: Mapping[str, Tally]  # Those that sent anything.
     replicas: float  # The mean, with those that were starting.
-    mean_batch: float = 0
-    utilization: float = 0
+    mean_batch_ms: float = 0
 
     @property
     def breached(self) -> frozenset[str]:

@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, replace
 
-from tuning.engine.candidates import batch_sizes
+from tuning.engine.candidates import fits
 from tuning.engine.forecast import Forecast, stretches_of
 from tuning.engine.isolation import isolating_step, split_advice
 from tuning.engine.situation import Situation
@@ -61,7 +61,7 @@ def _with_steps(
     now, knobs = situation.knobs, found.target or situation.knobs
     if knobs == now:
         return replace(found, reason=_no_move(situation, forecast, target))
-    is_too_large = now.max_batch not in batch_sizes(situation, search.exam)
+    is_too_large = not fits(situation, now.max_batch, search.exam.busy.arrivals)
     ends_a_risk = is_too_large or search.exam.late_when_alone(now) - search.exam.late_when_alone(
         knobs
     )

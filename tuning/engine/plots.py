@@ -21,10 +21,11 @@ class Mark(TypedDict):
 
 class Plot(TypedDict):
     title: str
-    x_kind: Literal["time", "number", "category"]  # A time is in epoch seconds.
+    x_kind: Literal["time", "category"]  # A time is in epoch seconds.
     x_title: str
     x: list[float] | list[str]
     unit: str  # Of every curve: "ms", "%", "$", "/s" or "".
+    is_log: bool  # Whether the values span so much that they need a logarithmic axis.
     curves: list[Curve]
     marks: list[Mark]
 
@@ -50,37 +51,27 @@ def over_time(
         x_title="",
         x=list(times_s),
         unit=unit,
+        is_log=False,
         curves=list(curves),
         marks=list(marks),
     )
 
 
-def over_numbers(
+def over_categories(
     title: str,
-    x_title: str,
-    x: Sequence[float],
+    names: Sequence[str],
     unit: str,
     *curves: Curve,
-    marks: Sequence[Mark] = (),
+    x_title: str = "",
+    is_log: bool = False,
 ) -> Plot:
     return Plot(
         title=title,
-        x_kind="number",
-        x_title=x_title,
-        x=list(x),
-        unit=unit,
-        curves=list(curves),
-        marks=list(marks),
-    )
-
-
-def over_categories(title: str, names: Sequence[str], unit: str, *curves: Curve) -> Plot:
-    return Plot(
-        title=title,
         x_kind="category",
-        x_title="",
+        x_title=x_title,
         x=list(names),
         unit=unit,
+        is_log=is_log,
         curves=list(curves),
         marks=[],
     )

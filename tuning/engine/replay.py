@@ -66,8 +66,7 @@ class Replay:
                 for s, group in zip(slugs, groups, strict=False)
             },
             replicas_held,
-            mean_batch=run.served / max(run.batches, 1),
-            utilization=min(1, run.busy_ms / replicas_held / (arrivals.span_ms or inf)),
+            run.busy_ms / max(run.batches, 1),
         )
 
     def holds(self, knobs: Knobs, replicas: int, budgets: Mapping[str, int]) -> bool:
@@ -94,7 +93,7 @@ class _Run:
             knobs, replay.terms, twin.profile, exact=twin.is_exact
         )
         self.ends_ms = [inf] * len(replay.requests)
-        self.batches = self.served = self.arrived = 0
+        self.batches = self.arrived = 0
         self.busy_ms = self.now_ms = 0.0
         self._late_left = dict(budgets)
         self._noise = cycle(_noise(twin.noise, twin.seed))
@@ -161,7 +160,6 @@ class _Run:
             if end_ms > request.late_after_ms:
                 self._count_late(request)
         self.batches += 1
-        self.served += len(batch)
         self.busy_ms += batch_ms
         return free_ms
 
@@ -181,7 +179,7 @@ class _Run:
 
 @lru_cache(maxsize=8)
 def _noise(deviation: float, seed: int) -> list[float]:
-    """Factors with a mean of one. Every setting meets the same ones, so that comparisons are fair."""
+    """Factors with a mean of one. Every setting meets the same ones, which is fair."""
     if not deviation:
         return [1]
     factors = np.random.default_rng(seed).lognormal(0, deviation, 8191)

@@ -42,7 +42,7 @@ def action(knob: str, from_value: Any, to_value: Any) -> str:
     return f"Change {name} from {from_value or 'off'} to {to_value or 'off'}"
 
 
-def effect(before: Outcome, after: Outcome) -> str:
+def effect(before: Outcome, after: Outcome, *, warn: bool = True) -> str:
     """The tenant that gains or loses most, any whose SLO breaks, and the cost."""
     shared = [slug for slug in after.tenants if slug in before.tenants]
     if not shared:
@@ -50,7 +50,7 @@ def effect(before: Outcome, after: Outcome) -> str:
     broken = sorted(after.breached - before.breached)
     in_breach = [slug for slug in shared if slug in before.breached | after.breached]
     slug = max(in_breach or shared, key=lambda slug: (slug in broken, *_move(slug, before, after)))
-    warning = f", which breaks the SLO of {listed(broken)}" if broken else ""
+    warning = f", which breaks the SLO of {listed(broken)}" if broken and warn else ""
     return f"{_latency(slug, before, after)}{warning}, {_cost(before, after)}"
 
 
@@ -64,7 +64,8 @@ def _latency(slug: str, before: Outcome, after: Outcome) -> str:
     one, other = before.tenants[slug], after.tenants[slug]
     # Shedding keeps the p99 of the answered requests low, and hides the harm.
     if one.unanswered or other.unanswered or not one.p99_ms or not other.p99_ms:
-        return f"{slug} goes from {percent(one.on_time_percent)} to {percent(other.on_time_percent)} on time"
+        was, now = percent(one.on_time_percent), percent(other.on_time_percent)
+        return f"{slug} goes from {was} to {now} on time"
     if abs(other.p99_ms - one.p99_ms) <= _SAME_TAIL * one.p99_ms:
         return f"{slug}'s p99 stays near {ms(other.p99_ms)}"
     verb = "falls" if other.p99_ms < one.p99_ms else "rises"

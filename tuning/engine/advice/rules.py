@@ -1,0 +1,172 @@
+"""An experienced operator's rules of thumb. They explain; the twin decides."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import Literal
+
+from tuning.engine import pressure
+from tuning.engine.advice.shapes import Question, Rule
+from tuning.engine.advice.strategies import MONTH_HOURS, Layout
+from tuning.engine.arrivals import Arrivals
+from tuning.engine.candidates import memory_mib
+from tuning.engine.isolation import peak_ratios
+from tuning.engine.outcome import Outcome
+from tuning.engine.words import counted, listed, ms
+
+Move = Literal["batching", "replication", "isolation", "hybrid", "hardware"]
+Said = tuple[Move, str] | None
+
+_EQUALLY_BURSTY = 2  # The burstiest tenant's peak ratio over the steadiest one's.
+_BURSTY = 3
+
+
+@dataclass(frozen=True)
+class Facts:
+    question: Question
+    busy: Arrivals
+    now: Outcome
+    layouts: Sequence[Layout]  # Best first.
+
+    @property
+    def slo_ms(self) -> float:
+        """The tightest."""
+        return min(self.now.promises[slug].slo_ms for slug in self.busy.counts())
+
+    def memory_share(self, batch: int) -> float | None:
+        device = self.question.devices[0]
+        used_mib = memory_mib(device.profile, batch, int(self.busy.sizes.max()))
+        return used_mib / device.memory_mib if used_mib and device.memory_mib else None
+
+
+def rules_of_thumb(facts: Facts, twin_says: Collection[str]) -> list[Rule]:
+    return [
+        Rule(name=name, points_to=said[0], evidence=said[1], agrees=said[0] in twin_says)
+        for name, rule in _RULES.items()
+        if (said := rule(facts))
+    ]
+
+
+def _tight_slo(facts: Facts) -> Said:
+    if facts.slo_ms >= facts.question.rules.tight_slo_ms:
+        return None
+    return "replication", f"The tightest SLO is only {ms(facts.slo_ms)}."
+
+
+def _room_to_wait(facts: Facts) -> Said:
+    size = round(float(facts.busy.sizes.mean()))
+    room_ms = facts.slo_ms - facts.question.situation.twin.profile.latency_ms(1, size)
+    if room_ms < facts.question.rules.queue_allowance_ms:
+        return None
+    return "batching", f"Every tenant can afford {ms(room_ms)} in the queue."
+
+
+def _free_memory(facts: Facts) -> Said:
+    share = facts.memory_share(facts.question.situation.knobs.max_batch)
+    if share is None or 1 - share < facts.question.rules.free_memory:
+        return None
+    return "batching", f"{1 - share:.0%} of device memory is free with a full batch."
+
+
+def _full_memory(facts: Facts) -> Said:
+    share = facts.memory_share(8)
+    if share is None or share < facts.question.rules.full_memory:
+        return None
+    return "replication", f"Batches of 8 already take {share:.0%} of device memory."
+
+
+def _crowded_device(facts: Facts) -> Said:
+    share = facts.memory_share(1)
+    if share is None or share <= facts.question.rules.crowded_memory:
+        return None
+    return (
+        "batching",
+        f"One replica takes {share:.0%} of a device's memory, so no second one fits on it.",
+    )
+
+
+def _bursts(facts: Facts) -> Said:
+    peaks = peak_ratios(facts.busy)
+    if len(peaks) < 2:
+        return None
+    slug = max(peaks, key=peaks.__getitem__)
+    if peaks[slug] <= _EQUALLY_BURSTY * min(peaks.values()) and min(peaks.values()) >= _BURSTY:
+        return "batching", "The tenants are about equally bursty, which suits a weighted queue."
+    if peaks[slug] < facts.question.rules.burst_ratio:
+        return None
+    return "isolation", f"{slug} peaks at {peaks[slug]:.0f} times its own mean rate."
+
+
+def _small_team(facts: Facts) -> Said:
+    rules = facts.question.rules
+    if rules.team_size >= rules.small_team:
+        return None
+    return (
+        "batching",
+        f"A team of {rules.team_size:g} is better off with fewer parts, other things being equal.",
+    )
+
+
+def _load_and_slos(facts: Facts) -> Said:
+    """Load is work over capacity: a replica that batches looks busy at any load."""
+    situation, rules = facts.question.situation, facts.question.rules
+    work_ms = pressure.work_ms(situation.twin, facts.busy, situation.knobs.max_batch).sum()
+    load = work_ms / max(facts.busy.span_ms, 1) / facts.now.replicas
+    is_tight = _room_to_wait(facts) is None
+    moves: dict[tuple[bool, bool], Move] = {
+        (True, False): "batching",
+        (False, True): "replication",
+        (True, True): "hybrid",
+        (False, False): "hardware",
+    }
+    slos = "an SLO is tight" if is_tight else "the SLOs are loose"
+    return moves[
+        bool(load >= rules.busy_utilization), is_tight
+    ], f"The load is {load:.0%} of capacity and {slos}."
+
+
+def _penalty_exceeds_devices(facts: Facts) -> Said:
+    own = facts.question.devices[0]
+    best = next(layout for layout in facts.layouts if layout.device is own)
+    cured = sorted(facts.now.breached - best.breached)
+    penalty_usd = sum((facts.question.penalties_usd.get(slug, 0) for slug in cured), Decimal(0))
+    added = best.devices - round(facts.now.replicas)
+    if own.usd_per_hour is None or added <= 0:
+        return None
+    if penalty_usd <= (usd := added * own.usd_per_hour * MONTH_HOURS):
+        return None
+    return "replication", (
+        f"{counted(added, 'more device')} at ${usd:,.0f} a month would avoid "
+        f"${penalty_usd:,.0f} of penalties to {listed(cured)}."
+    )
+
+
+def _cheaper_device(facts: Facts) -> Said:
+    best, own = facts.layouts[0], facts.question.devices[0]
+    if best.device is own or best.breached:
+        return None
+    present = next(layout for layout in facts.layouts if layout.device is own)
+    other = (
+        f"no number of {own.name} can"
+        if present.breached
+        else f"for less than {present.devices} \N{MULTIPLICATION SIGN} {own.name}"
+    )
+    joint = ", which " if present.breached else " "
+    return (
+        "hardware",
+        f"{best.devices} \N{MULTIPLICATION SIGN} {best.device.name} would hold the SLOs{joint}{other}.",
+    )
+
+
+_RULES: dict[str, Callable[[Facts], Said]] = {
+    "tight-slo": _tight_slo,
+    "room-to-wait": _room_to_wait,
+    "free-memory": _free_memory,
+    "full-memory": _full_memory,
+    "crowded-device": _crowded_device,
+    "bursts": _bursts,
+    "load-and-slos": _load_and_slos,
+    "penalty-exceeds-devices": _penalty_exceeds_devices,
+    "cheaper-device": _cheaper_device,
+    "small-team": _small_team,
+}

@@ -1,0 +1,94 @@
+"""What "what to fix first" is asked, and its answer as plain JSON."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from decimal import Decimal
+from typing import Any, Literal, TypedDict
+
+from tuning.engine.plots import Plot
+from tuning.engine.situation import Situation
+from tuning.engine.thresholds import Thresholds
+from tuning.figures import Figures, TenantFigures
+from workers.scheduling.profile import Profile
+
+Strategy = Literal["shared", "dedicated", "hybrid"]
+Fix = Literal["batching", "replication", "isolation", "hardware", "nothing"]
+
+
+@dataclass(frozen=True)
+class Device:
+    name: str
+    profile: Profile
+    usd_per_hour: Decimal | None = None
+    memory_mib: float | None = None
+
+
+@dataclass(frozen=True)
+class Question:
+    situation: Situation
+    # The pool's own device first. The others need a price to be compared with it.
+    devices: Sequence[Device]
+    # What each tenant is owed for a month in which its SLO is missed.
+    penalties_usd: Mapping[str, Decimal] = field(default_factory=dict)
+    rules: Thresholds = field(default_factory=Thresholds)
+
+
+class Setting(TypedDict):
+    max_batch: int
+    batch_timeout_ms: float
+    replicas: int
+    policy: str
+
+
+class TenantCost(TenantFigures):
+    holds: bool
+    monthly_usd: str | None  # Its share of the devices, by its share of their work.
+    setting: Setting  # Of the pool that serves it.
+
+
+class Option(TypedDict):
+    """One strategy on one type of device, at its best setting. Money is a decimal string."""
+
+    strategy: Strategy
+    title: str
+    device: str
+    devices: int  # What the busiest stretch needs, priced for a whole month.
+    holds: bool  # Every SLO.
+    setting: Setting | None  # None where each tenant has its own.
+    tenants: dict[str, TenantCost]  # Tightest SLO first.
+    devices_usd: str | None  # None without a price.
+    penalties_usd: str
+    monthly_usd: str | None
+    is_best: bool
+
+
+class Breakpoint(TypedDict):
+    summary: str
+    latency: Plot  # p99 against batch size, with the SLO lines.
+    replicas: Plot  # The fewest replicas that hold, against batch size.
+
+
+class Rule(TypedDict):
+    """A rule of thumb whose evidence is present."""
+
+    name: str
+    evidence: str  # One sentence.
+    points_to: Literal["batching", "replication", "isolation", "hybrid", "hardware"]
+    agrees: bool  # With the twin, which decides.
+
+
+class Advice(TypedDict):
+    fix_first: Fix
+    headline: str  # The answer, in one sentence.
+    reason: str
+    target: Setting | None
+    steps: list[dict[str, Any]]  # Each {"knob", "from", "to"}.
+    step_summaries: list[str]  # One sentence for each step.
+    now: Figures | None  # On the twin; None with too little data.
+    predicted: Figures | None  # After all the steps.
+    notes: list[str]
+    comparison: str  # Which option is best, in one sentence.
+    strategies: list[Option]  # The three, each on the device that suits it best.
+    options: list[Option]  # Each strategy on each device, best first.
+    breakpoint: Breakpoint | None
+    rules: list[Rule]

@@ -1,0 +1,175 @@
+"""Shared batching, dedicated replicas and the hybrid, each at its own best setting."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from decimal import Decimal
+
+import numpy as np
+
+from tuning.engine import pressure
+from tuning.engine.advice.shapes import Device, Option, Question, Setting, Strategy, TenantCost
+from tuning.engine.arrivals import Arrivals
+from tuning.engine.outcome import Outcome
+from tuning.engine.replay import Replay
+from tuning.engine.search import harm, worst_tail
+from tuning.engine.situation import REPLICAS, Situation
+from tuning.engine.target import Search
+from workers.scheduling.knobs import Knobs
+
+MONTH_HOURS = 730
+TITLES: dict[Strategy, str] = {
+    "shared": "Shared batching",
+    "dedicated": "Dedicated replicas",
+    "hybrid": "Hybrid",
+}
+
+_MOST_DEVICES = 64
+_BATCHING = (REPLICAS, "max_batch", "batch_timeout_ms", "timeout_floor_ms")
+_FEWEST_PARTS: tuple[Strategy, ...] = ("shared", "hybrid", "dedicated")
+
+
+@dataclass(frozen=True)
+class SizedPool:
+    situation: Situation
+    arrivals: Arrivals
+    knobs: Knobs
+    replicas: int
+    outcome: Outcome
+
+    def work_shares(self) -> dict[str, float]:
+        work = pressure.work_ms(self.situation.twin, self.arrivals, self.knobs.max_batch)
+        shares = np.bincount(self.arrivals.owners, work / work.sum(), len(self.arrivals.tenants))
+        return dict(zip(self.arrivals.tenants, shares.tolist(), strict=True))
+
+
+@dataclass(frozen=True)
+class Layout:
+    """The pools that one strategy needs on one type of device."""
+
+    strategy: Strategy
+    device: Device
+    pools: Sequence[SizedPool]
+
+    @property
+    def devices(self) -> int:
+        return sum(pool.replicas for pool in self.pools)
+
+    @property
+    def breached(self) -> set[str]:
+        return {slug for pool in self.pools for slug in pool.outcome.breached}
+
+
+def lay_out(
+    question: Question, strategy: Strategy, device: Device, stretches: Sequence[Arrivals]
+) -> Layout:
+    situation = _on(question, strategy, device)
+    if strategy != "dedicated":
+        return Layout(strategy, device, [_sized(situation, stretches)])
+    pools = []
+    by_tenant = [stretch.by_tenant() for stretch in stretches]
+    for slug in by_tenant[0]:
+        twin = replace(situation.twin, promises={slug: situation.twin.promises[slug]})
+        pools.append(
+            _sized(replace(situation, twin=twin), [own[slug] for own in by_tenant if slug in own])
+        )
+    return Layout(strategy, device, pools)
+
+
+def ranked(question: Question, layouts: Sequence[Layout]) -> list[Layout]:
+    """Those that hold first, then the cheapest. A small team breaks ties toward fewer parts."""
+    is_small_team = question.rules.team_size < question.rules.small_team
+
+    def rank(layout: Layout) -> tuple[float, Decimal, float]:
+        usd = _devices_usd(layout)
+        cost = Decimal(layout.devices) if usd is None else usd + _penalties_usd(question, layout)
+        tail = max(worst_tail(pool.outcome) for pool in layout.pools)
+        tie = _FEWEST_PARTS.index(layout.strategy) if is_small_team else tail
+        return round(sum(harm(pool.outcome) for pool in layout.pools), 4), cost, tie
+
+    return sorted(layouts, key=lambda layout: (bool(layout.breached), rank(layout)))
+
+
+def option(question: Question, layout: Layout, is_best: bool) -> Option:
+    usd, penalties_usd = _devices_usd(layout), _penalties_usd(question, layout)
+    tenants = {s: cost for pool in layout.pools for s, cost in _tenant_costs(layout, pool).items()}
+    first = layout.pools[0]
+    return Option(
+        strategy=layout.strategy,
+        title=TITLES[layout.strategy],
+        device=layout.device.name,
+        devices=layout.devices,
+        holds=not layout.breached,
+        setting=setting(first.knobs, first.replicas) if len(layout.pools) == 1 else None,
+        tenants=dict(sorted(tenants.items(), key=lambda item: item[1]["slo_ms"])),
+        devices_usd=None if usd is None else f"{usd:.2f}",
+        penalties_usd=f"{penalties_usd:.2f}",
+        monthly_usd=None if usd is None else f"{usd + penalties_usd:.2f}",
+        is_best=is_best,
+    )
+
+
+def setting(knobs: Knobs, replicas: int) -> Setting:
+    return Setting(
+        max_batch=knobs.max_batch,
+        batch_timeout_ms=knobs.batch_timeout_ms,
+        replicas=replicas,
+        policy=knobs.policy,
+    )
+
+
+def _on(question: Question, strategy: Strategy, device: Device) -> Situation:
+    """The pool as it might be built anew: none of the present limits bind, but the device's own."""
+    now = question.situation
+    is_own = device is question.devices[0]
+    knobs = replace(
+        now.knobs,
+        policy="fifo" if strategy == "shared" else "deadline",
+        max_batch=min(now.knobs.max_batch, device.profile.largest_batch),
+        tenant_timeouts_ms={},
+        priority_watermark=None,
+        fallback_pool=None,
+        min_replicas=1,
+        max_replicas=1,
+    )
+    return Situation(
+        now.twin if is_own else replace(now.twin, profile=device.profile),
+        knobs,
+        now.arrivals,
+        movable=[
+            *(k for k in _BATCHING if k == REPLICAS or k in now.movable),
+            *["policy"] * (strategy == "hybrid"),
+        ],
+        refused=[("policy", "fifo")],
+        most_replicas=max(_MOST_DEVICES, now.knobs.max_replicas),
+        memory_mib=device.memory_mib,
+        usable_batch=now.usable_batch if is_own else None,
+    )
+
+
+def _sized(situation: Situation, stretches: Sequence[Arrivals]) -> SizedPool:
+    target = Search(situation, stretches).best()
+    outcome = Replay(situation.twin, stretches[0]).run(target.knobs, target.replicas)
+    return SizedPool(situation, stretches[0], target.knobs, target.replicas, outcome)
+
+
+def _devices_usd(layout: Layout) -> Decimal | None:
+    price = layout.device.usd_per_hour
+    return None if price is None else price * MONTH_HOURS * layout.devices
+
+
+def _penalties_usd(question: Question, layout: Layout) -> Decimal:
+    return sum((question.penalties_usd.get(slug, 0) for slug in layout.breached), Decimal(0))
+
+
+def _tenant_costs(layout: Layout, pool: SizedPool) -> dict[str, TenantCost]:
+    price, outcome, shares = layout.device.usd_per_hour, pool.outcome, pool.work_shares()
+    costs = {}
+    for slug, tally in outcome.tenants.items():
+        hours = Decimal(shares[slug]) * pool.replicas * MONTH_HOURS
+        costs[slug] = TenantCost(
+            **tally.figures(outcome.promises[slug]),
+            holds=tally.holds(outcome.promises[slug]),
+            monthly_usd=None if price is None else f"{hours * price:.2f}",
+            setting=setting(pool.knobs, pool.replicas),
+        )
+    return costs
