@@ -19,8 +19,13 @@ class Sketch:
             self.add(value)
 
     def add(self, value: float, times: int = 1) -> None:
-        bucket = _bucket(value)
+        bucket = ceil(log(value if value > _SMALLEST else _SMALLEST) * _PER_LOG)
         self.counts[bucket] = self.counts.get(bucket, 0) + times
+
+    def copy(self) -> "Sketch":
+        same = Sketch()
+        same.counts = self.counts.copy()
+        return same
 
     def merge(self, other: "Sketch") -> None:
         for bucket, times in other.counts.items():
@@ -56,10 +61,6 @@ class Sketch:
                 bucket = int(name)
                 counts[bucket] = counts.get(bucket, 0) + times
         return sketch
-
-
-def _bucket(value: float) -> int:
-    return ceil(log(value if value > _SMALLEST else _SMALLEST) * _PER_LOG)
 
 
 def _middle(bucket: int) -> float:

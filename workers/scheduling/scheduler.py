@@ -107,10 +107,9 @@ class Scheduler(Generic[R]):
         """The next batch. It is empty only when nothing waits."""
         if not self.depth:
             return []
-        batch = self._take_all() if self.depth <= self.knobs.max_batch else self._pick(now_ms)
+        batch = self.take_all() if self.depth <= self.knobs.max_batch else self._pick(now_ms)
         if self._has_sizes:
             self.timing.saw_padding(self.padded_size(batch), len(batch))
-        self._review()
         return batch
 
     def padded_size(self, batch: list[R]) -> int:
@@ -173,7 +172,8 @@ class Scheduler(Generic[R]):
                 self._largest_size = max(self._largest_size, *sizes)
                 self._total_size += sum(sizes)
 
-    def _take_all(self) -> list[R]:
+    def take_all(self) -> list[R]:
+        """Everything that waits, however much that is."""
         batch: list[Request] = []
         for queue in self._waiting:
             if queue.served_ms > self._served_ms:
@@ -186,6 +186,7 @@ class Scheduler(Generic[R]):
         self._overload.saw_empty()
         self._policy = None
         self.depth = 0
+        self._review()
         return cast("list[R]", batch)
 
     def _pick(self, now_ms: float) -> list[R]:
@@ -214,6 +215,7 @@ class Scheduler(Generic[R]):
         if met_late:
             self._overload.saw_late(now_ms, depth, places, batch_ms)
         self._served_ms = max(self._served_ms, self._policy.least_served_ms())
+        self._review()
         return batch
 
     def _take_crowded(self) -> list[R]:

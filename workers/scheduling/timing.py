@@ -22,6 +22,7 @@ class Timing:
         self.slowdown = 1.0  # Measured batch time over the profile's.
         self.padded_size = 0.0  # What a request is typically padded to. 0 until a batch has left.
         self.ms_per_size = 1e-6  # Device time for each unit of input, as it is billed.
+        self.has_measured = False
         self._exact = exact
 
     def batch_ms(self, batch_size: int, input_size: int) -> float:
@@ -41,7 +42,9 @@ class Timing:
     def saw_batch(
         self, batch_size: int, total_size: int, padded_size: int, device_ms: float
     ) -> None:
-        self.ms_per_size += (device_ms / total_size - self.ms_per_size) * _NEWEST
+        share = _NEWEST if self.has_measured else 1
+        self.ms_per_size += (device_ms / total_size - self.ms_per_size) * share
+        self.has_measured = True
         expected_ms = self.batch_ms(batch_size, padded_size)
         if expected_ms > 0:
             # One stall is not the new speed.

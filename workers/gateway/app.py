@@ -1,0 +1,77 @@
+"""Which handler takes which path."""
+
+import asyncio
+import re
+from collections.abc import Callable
+from functools import lru_cache, partial
+from urllib.parse import unquote, urlsplit
+
+from django.conf import settings
+
+from workers.gateway.gateway import Gateway
+from workers.gateway.http import Exchange
+from workers.gateway.link import ReplicaLink, is_link_secret
+from workers.gateway.rejections import Rejection
+from workers.gateway.routes import bulk, embeddings, infer, metrics, open_inference
+from workers.runtime import protocol
+
+Handler = Callable[..., None]
+
+_BULK_BODY_BYTES = 256 * 2**20
+_LONGEST_TARGET = 1024
+
+
+def _health(gateway: Gateway, exchange: Exchange) -> None:
+    exchange.respond_json({"status": "ok", "grpc_port": gateway.grpc_port})
+
+
+_MODEL = r"/v2/models/([^/]+)(?:/versions/[^/]+)?"
+_ROUTES: list[tuple[str, bytes, Handler]] = [
+    (r"/v1/([^/]+)/([^/]+)/infer", b"POST", infer.infer),
+    (r"/v1/embeddings", b"POST", embeddings.embed),
+    (r"/v1/models", b"GET", embeddings.list_models),
+    (r"/v2", b"GET", open_inference.server_metadata),
+    (r"/v2/health/(?:live|ready)", b"GET", open_inference.healthy),
+    (_MODEL, b"GET", open_inference.model_metadata),
+    (_MODEL + "/ready", b"GET", open_inference.model_ready),
+    (_MODEL + "/infer", b"POST", open_inference.infer),
+    (r"/metrics", b"GET", metrics.metrics),
+    (r"/bulk", b"POST", bulk.run_rows),
+    (r"/healthz", b"GET", _health),
+]
+
+
+class App:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self.small_body_bytes = min(64 * 2**10, settings.MAX_BODY_BYTES)
+
+    def handle(self, exchange: Exchange) -> None:
+        if len(exchange.target) > _LONGEST_TARGET:
+            raise Rejection("not_found", "No path is that long.")
+        handler, arguments = _route(exchange.method, exchange.target)
+        handler(self._gateway, exchange, *arguments)
+
+    def body_limit(self, exchange: Exchange) -> int:
+        if is_link_secret(exchange.bearer()):
+            return _BULK_BODY_BYTES
+        self._gateway.account_of(exchange.bearer())  # A stranger gets no memory.
+        return settings.MAX_BODY_BYTES
+
+    def upgrade(self, exchange: Exchange) -> Callable[[], asyncio.Protocol] | None:
+        is_link = exchange.target == protocol.PATH.encode()
+        return partial(ReplicaLink, self._gateway) if is_link else None
+
+
+@lru_cache(maxsize=16_384)
+def _route(method: bytes, target: bytes) -> tuple[Handler, tuple[str, ...]]:
+    try:
+        path = urlsplit(target.decode(errors="replace")).path.removesuffix("/")
+    except ValueError:
+        path = ""
+    for pattern, allowed, handler in _ROUTES:
+        if match := re.fullmatch(pattern, path):
+            if method.replace(b"HEAD", b"GET") != allowed:
+                raise Rejection("method_not_allowed", f"This path takes {allowed.decode()}.")
+            return handler, tuple(map(unquote, match.groups()))
+    raise Rejection("not_found", "No such path. Send requests to /v1/{tenant}/{pool}/infer.")

@@ -1,0 +1,44 @@
+"""Read and write JSON bodies, within the stated limits."""
+
+from codecs import BOM_UTF8
+from typing import Any
+
+import numpy as np
+import orjson
+from django.conf import settings
+
+from workers.gateway.rejections import Rejection
+
+_OPTIONS = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
+_NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
+_STEPS = np.zeros(256, np.int8)
+_STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1
+
+
+def read_object(body: bytes, envelope: int = 0) -> dict[str, Any]:
+    """`envelope` is the levels around the inputs that the caller did not write."""
+    most = settings.MAX_JSON_DEPTH + envelope
+    if len(body) > most and body.count(b"[") + body.count(b"{") > most and _depth(body) > most:
+        raise Rejection("bad_request", f"JSON may be nested {most} deep.")
+    try:
+        value = orjson.loads(body.removeprefix(BOM_UTF8))
+    except orjson.JSONDecodeError as error:
+        raise Rejection("bad_request", f"The body is not JSON in UTF-8: {error}.") from None
+    if not isinstance(value, dict):
+        raise Rejection("bad_request", "The body must be a JSON object.")
+    return value
+
+
+def written(outputs: Any) -> bytes:
+    try:
+        return orjson.dumps(outputs, option=_OPTIONS)
+    except orjson.JSONEncodeError as error:
+        raise Rejection("model_failed", f"The model's output is not JSON: {error}.") from None
+
+
+def _depth(body: bytes) -> int:
+    """Without parsing, so that a body that is too deep costs next to nothing."""
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    marks = np.frombuffer(unescaped.translate(None, _NOT_STRUCTURE), np.uint8)
+    in_a_string = np.logical_xor.accumulate(marks == ord('"'))
+    return int(np.cumsum(_STEPS[marks] * ~in_a_string, dtype=np.int32).max(initial=0))

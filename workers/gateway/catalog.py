@@ -1,0 +1,118 @@
+"""Read the desired state from the database. The gateway serves from the last copy that it got."""
+
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from math import inf
+from typing import NamedTuple
+
+from django.db.models import OuterRef, Subquery
+from django.utils import timezone
+
+from tenants.models import InferenceKey, Tenant, Token
+from workers.models import Pool, PoolStatus, Replica, Slo
+from workers.models.slo import MAIN_SLO
+from workers.profiles import stored_profile_of
+from workers.scheduling.knobs import Knobs
+
+_TWIN_FRESH_FOR = timedelta(minutes=10)
+
+
+class TenantEntry(NamedTuple):
+    id: int
+    slug: str
+    slo_ms: float
+    weight: float
+    rate_limit_per_s: float | None
+    further_slos_ms: tuple[float, ...] = ()
+
+
+@dataclass(frozen=True)
+class PoolEntry:
+    id: int
+    slug: str
+    revision: int
+    knobs: Knobs
+    model: dict
+    tenant_ids: frozenset[int]
+    profile_points: list[dict] | None
+    twin_replicas: int | None
+    start_up_s: float
+
+
+@dataclass(frozen=True)
+class Catalog:
+    tenants: list[TenantEntry]
+    pools: list[PoolEntry]
+    keys: dict[str, tuple[int, float]]  # Digest -> the tenant, and when the key expires.
+    tokens: dict[str, float]  # Digest -> when it expires. These may read the metrics.
+    caps: list[tuple]  # Only compared, so that a new cap is fetched at once.
+
+
+def read_catalog() -> Catalog:
+    keys = InferenceKey.objects.filter(revoked_at=None, tenant__archived_at=None)
+    tokens = Token.objects.filter(revoked_at=None, owner__is_active=True, owner__tenant=None)
+    capped = Tenant.objects.exclude(on_cap=Tenant.OnCap.ALERT)
+    return Catalog(
+        pools=_pools(),
+        keys={
+            digest: (tenant_id, _epoch_s(expires_at))
+            for digest, tenant_id, expires_at in keys.values_list("digest", "tenant", "expires_at")
+        },
+        tenants=_tenants(),  # After the rest, so that every tenant that they name is here.
+        tokens={d: _epoch_s(at) for d, at in tokens.values_list("digest", "expires_at")},
+        caps=list(capped.values_list("id", "monthly_cap_usd", "on_cap")),
+    )
+
+
+def last_wanted_replicas() -> dict[int, int]:
+    """By pool. A gateway that restarts goes on from there, and stops no replica under load."""
+    recent = PoolStatus.objects.filter(reported_at__gte=timezone.now() - timedelta(minutes=1))
+    return dict(recent.values_list("pool", "wanted_replicas"))
+
+
+def _tenants() -> list[TenantEntry]:
+    further: dict[int, tuple[float, ...]] = {}
+    slos = Slo.objects.filter(ends_at=None, kind=Slo.Kind.LATENCY).exclude(name=MAIN_SLO)
+    for tenant_id, latency_ms in slos.values_list("tenant", "latency_ms"):
+        further[tenant_id] = tuple(sorted({*further.get(tenant_id, ()), latency_ms or 0}))
+    rows = Tenant.objects.filter(archived_at=None).values_list(
+        "id", "slug", "slo_latency_ms", "weight", "rate_limit_per_s"
+    )
+    return [TenantEntry(*row, further.get(row[0], ())) for row in rows]
+
+
+def _pools() -> list[PoolEntry]:
+    members: dict[int, set[int]] = {}
+    for pool_id, tenant_id in Pool.tenants.through.objects.values_list("pool", "tenant"):
+        members.setdefault(pool_id, set()).add(tenant_id)
+    newest = Replica.objects.filter(pool=OuterRef("pk"), ready_at__isnull=False).order_by("-pk")[:1]
+    pools = Pool.objects.filter(archived_at=None, target="managed").annotate(
+        started_at=Subquery(newest.values("started_at")),
+        ready_at=Subquery(newest.values("ready_at")),
+    )
+    return [
+        _entry(pool, members.get(pool.pk, set()), pool.started_at, pool.ready_at) for pool in pools
+    ]
+
+
+def _entry(
+    pool: Pool, tenant_ids: set[int], started_at: datetime, ready_at: datetime | None
+) -> PoolEntry:
+    profile = stored_profile_of(pool)
+    sized_at = pool.twin_replicas_at
+    twin_is_fresh = sized_at is not None and timezone.now() - sized_at < _TWIN_FRESH_FOR
+    return PoolEntry(
+        id=pool.pk,
+        slug=pool.slug,
+        revision=pool.revision,
+        knobs=pool.setting,
+        model=pool.model,
+        tenant_ids=frozenset(tenant_ids),
+        profile_points=profile.points if profile else None,
+        twin_replicas=pool.twin_replicas if twin_is_fresh else None,
+        start_up_s=(ready_at - started_at).total_seconds() if ready_at else 0,
+    )
+
+
+def _epoch_s(expires_at: datetime | None) -> float:
+    return expires_at.timestamp() if expires_at else inf

@@ -1,0 +1,47 @@
+"""Use the database from a thread, so that the event loop never waits for it."""
+
+import asyncio
+import logging
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+from django.db import Error, connection
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+
+class Unreachable(Exception):
+    """The work was not done. It has been logged, and can be tried again."""
+
+
+class DatabaseThread:
+    def __init__(self, job: str) -> None:
+        self._job = job
+        self._executor = ThreadPoolExecutor(1)
+        self._failing: set[Callable] = set()
+
+    async def run(self, work: Callable[..., T], *arguments: Any) -> T:
+        loop = asyncio.get_running_loop()
+        return await loop.run_in_executor(self._executor, self._attempt, work, arguments)
+
+    def _attempt(self, work: Callable[..., T], arguments: tuple) -> T:
+        try:
+            result = work(*arguments)
+        except Exception as error:
+            connection.close()
+            if work not in self._failing:
+                log.error(
+                    "The gateway cannot %s, and goes on serving: %s",
+                    self._job,
+                    error,
+                    exc_info=not isinstance(error, Error),
+                )
+            self._failing.add(work)
+            raise Unreachable from error
+        if self._failing == {work}:
+            log.info("The gateway can %s again.", self._job)
+        self._failing.discard(work)
+        return result

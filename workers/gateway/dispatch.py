@@ -1,0 +1,241 @@
+"""Hand batches to a pool's free replicas, and run again those that fail."""
+
+import asyncio
+import logging
+from collections import deque
+from dataclasses import dataclass, field
+from math import ceil, inf
+from time import time
+from typing import Protocol
+
+from workers.gateway import clock
+from workers.gateway.bulk_lane import BulkLane
+from workers.gateway.orders import Item
+from workers.gateway.outcomes import Outcomes
+from workers.gateway.rejections import Rejection
+from workers.runtime.protocol import (
+    BadMessage,
+    Batch,
+    Drained,
+    Failure,
+    Hello,
+    Message,
+    Result,
+)
+from workers.scheduling.memory import MemoryLimit
+from workers.scheduling.scheduler import Scheduler
+
+log = logging.getLogger(__name__)
+
+_SHED = "The pool is overloaded, and this request could no longer be answered in time."
+
+
+class Link(Protocol):
+    def send(self, message: Message) -> None: ...
+
+    def abort(self) -> None: ...
+
+
+@dataclass(eq=False)
+class LinkedReplica:
+    link: Link
+    hello: Hello
+    batch: list[Item] = field(default_factory=list)
+    sent_ms: float = 0
+    is_draining: bool = False
+
+
+class Dispatcher:
+    def __init__(self, slug: str, scheduler: Scheduler[Item], outcomes: Outcomes) -> None:
+        self.replicas: list[LinkedReplica] = []
+        self.is_serving = False  # It has a replica, or lost its last so lately that one is awaited.
+        self.is_closing = False  # Nothing more will come, so no batch waits to be filled.
+        self.bulk = BulkLane(scheduler)
+        self.memory = MemoryLimit()
+        self._slug = slug
+        self._scheduler = scheduler
+        self._outcomes = outcomes
+        self._free: list[LinkedReplica] = []
+        self._retries: deque[list[Item]] = deque()
+        self._last_left_ms = 0.0
+        self._loop = asyncio.get_running_loop()
+        self._is_woken = False
+        self._timer: asyncio.TimerHandle | None = None
+        self._timer_ms = inf
+
+    def join(self, replica: LinkedReplica) -> None:
+        self.replicas.append(replica)
+        self.is_serving = True
+        self.recount()
+        self._release(replica)
+
+    def drain(self, replica: LinkedReplica) -> None:
+        replica.is_draining = True
+        if replica in self._free:
+            self._free.remove(replica)
+            self._release(replica)
+
+    def lose(self, replica: LinkedReplica, cause: str = "Its replica died") -> None:
+        if replica not in self.replicas:
+            return
+        self._leave(replica)
+        if batch := replica.batch:
+            log.warning('Pool "%s" lost a batch of %d. %s.', self._slug, len(batch), cause)
+            is_last_try = len(batch) == 1 and batch[0].was_lost
+            for item in batch:
+                item.was_lost = True
+            rejection = Rejection("model_failed", f"{cause} while it ran this input, twice.")
+            lost_us = (clock.now_ms() - replica.sent_ms) * 1000
+            self._fail(batch, rejection if is_last_try else None, lost_us)
+            self.wake()
+
+    def finish(self, replica: LinkedReplica, answer: Result | Failure) -> None:
+        batch, replica.batch = replica.batch, []
+        # Whatever a replica reports, no batch ran for longer than it was away.
+        device_us = max(0, min(answer.device_us, (clock.now_ms() - replica.sent_ms) * 1000))
+        if isinstance(answer, Result) and len(answer.outputs) != len(batch):
+            message = f"The model gave {len(answer.outputs)} outputs for {len(batch)} inputs."
+            answer = Failure("failed", message, 0)
+        if isinstance(answer, Result):
+            self._release(replica)  # First, so that it works while the callers are answered.
+            self._outcomes.succeeded(batch, answer, device_us)
+            return
+        if answer.kind == "out_of_memory":
+            self.memory.ran_out(len(batch), clock.now_ms())
+            self._outcomes.meter.window(time()).out_of_memory += 1
+        code = "input_refused" if answer.kind == "refused" else "model_failed"
+        self._fail(batch, Rejection(code, answer.message) if len(batch) == 1 else None, device_us)
+        self._release(replica)
+
+    def wake(self) -> None:
+        """Look for work once the requests that are being read now have all been queued."""
+        if self._free and not self._is_woken:
+            self._is_woken = True
+            self._loop.call_soon(self._dispatch)
+
+    def tick(self) -> None:
+        timeout_s = self._scheduler.knobs.hang_timeout_s
+        for replica in self.replicas[:]:
+            if replica.batch and clock.now_ms() - replica.sent_ms > timeout_s * 1000:
+                self.lose(replica, f"Its replica gave no answer for {timeout_s:g} s")
+                replica.link.abort()
+        self.recount()
+        if self.bulk.runs:
+            self.wake()
+
+    def without_replica_ms(self) -> float:
+        return 0 if self.replicas else clock.now_ms() - self._last_left_ms
+
+    def oldest_ms(self) -> float:
+        """The arrival of the oldest live request that has no answer yet, or inf."""
+        batches = [*self._retries, *(replica.batch for replica in self.replicas)]
+        left_ms = [item.arrived_ms for batch in batches for item in batch if not item.order.is_bulk]
+        return min([self._scheduler.oldest_ms(), *left_ms])
+
+    def busy_for_ms(self) -> float:
+        """How long the oldest batch that is out has been away."""
+        return max((clock.now_ms() - r.sent_ms for r in self.replicas if r.batch), default=0)
+
+    def give_up(self) -> list[Item]:
+        """Stop serving until a replica joins. Returns everything that had no answer yet."""
+        self.is_serving = False
+        items = [item for replica in self.replicas for item in replica.batch]
+        for replica in self.replicas[:]:
+            self._leave(replica)
+            replica.link.abort()
+        items += [item for batch in (*self._retries, *self.bulk.runs) for item in batch]
+        self._retries.clear()
+        self.bulk.runs.clear()
+        return items + self._scheduler.take_all()
+
+    def _release(self, replica: LinkedReplica) -> None:
+        # The last replica of a pool that is closing finishes the queue: none will come after it.
+        is_needed = self.is_closing and len(self.replicas) == 1
+        if replica.is_draining and not (is_needed and (self._scheduler.depth or self._retries)):
+            self._leave(replica)
+            replica.link.send(Drained())
+        else:
+            self._free.append(replica)
+        self._dispatch()
+
+    def _leave(self, replica: LinkedReplica) -> None:
+        self.replicas.remove(replica)
+        if replica in self._free:
+            self._free.remove(replica)
+        self._last_left_ms = clock.now_ms()
+        self.recount()
+
+    def recount(self) -> None:
+        self._scheduler.replicas = len(self.replicas)
+        meter = self._outcomes.meter
+        meter.sample(len(self.replicas), self._scheduler.depth)
+        if totals := [mib for r in self.replicas if (mib := r.hello.memory_total_mib)]:
+            meter.window(time()).memory_total_mib = min(totals)
+
+    def _dispatch(self) -> None:
+        self._is_woken = False
+        while self._free:
+            now_ms = clock.now_ms()
+            if self._retries:
+                batch = self._still_wanted(self._retries.popleft())
+            elif (due_ms := self._scheduler.due_ms()) <= now_ms or (
+                self.is_closing and due_ms < inf
+            ):
+                batch = self._scheduler.take(now_ms)
+                self._send(batch, now_ms)
+                self._after_forming(batch, now_ms)
+                continue
+            elif not (batch := self.bulk.take(now_ms, len(self._free)) if self.bulk.runs else []):
+                self._wait_until(due_ms, now_ms)
+                return
+            if batch:
+                self._send(batch, now_ms)
+
+    def _after_forming(self, batch: list[Item], now_ms: float) -> None:
+        self._outcomes.left(batch, now_ms)
+        self.bulk.last_live_ms = now_ms
+        if self._scheduler.shed:
+            shed, self._scheduler.shed = self._scheduler.shed, []
+            for item in shed:
+                self._outcomes.reject(item, Rejection("shed", _SHED), "shed")
+
+    def _send(self, batch: list[Item], now_ms: float) -> None:
+        replica = self._free.pop()  # The last to finish, whose caches are warm.
+        inputs = [item.input for item in batch]
+        try:
+            replica.link.send(Batch(inputs, self._scheduler.knobs.group_by_length))
+        except BadMessage as error:
+            self._free.append(replica)
+            rejection = Rejection("input_refused", f"The input cannot reach the model: {error}")
+            self._fail(batch, rejection if len(batch) == 1 else None, 0)
+        else:
+            replica.batch, replica.sent_ms = batch, now_ms
+
+    def _fail(self, batch: list[Item], rejection: Rejection | None, device_us: float) -> None:
+        """With no rejection, run the batch again in halves, so that an input at fault ends alone."""
+        self._outcomes.charge(batch, device_us, device_us, is_retried=rejection is None)
+        if rejection:
+            outcome = "refused" if rejection.code == "input_refused" else "failed"
+            self._outcomes.reject(batch[0], rejection, outcome)
+            return
+        middle = (len(batch) + 1) // 2
+        lane = self.bulk.runs if batch[0].order.is_bulk else self._retries
+        lane.extendleft(half for half in (batch[middle:], batch[:middle]) if half)
+
+    def _still_wanted(self, batch: list[Item]) -> list[Item]:
+        for item in batch:
+            if not item.order.is_open:
+                self._outcomes.meter.count(item.order.account, "refused")
+        return [item for item in batch if item.order.is_open]
+
+    def _wait_until(self, due_ms: float, now_ms: float) -> None:
+        if due_ms < self._timer_ms:
+            if self._timer:
+                self._timer.cancel()
+            # The loop counts whole milliseconds, and would spin on less than one.
+            self._timer = self._loop.call_later(ceil(due_ms - now_ms) / 1000, self._ring)
+            self._timer_ms = due_ms
+
+    def _ring(self) -> None:
+        self._timer, self._timer_ms = None, inf
+        self._dispatch()

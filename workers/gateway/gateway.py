@@ -1,0 +1,221 @@
+"""Who is calling, whether they may, and which pool serves them. No database is touched here."""
+
+from math import inf
+from time import time
+from typing import Any
+
+from django.conf import settings
+
+from tenants.credentials import digest
+from workers.billing.caps import Allowance, Allowances
+from workers.gateway import clock
+from workers.gateway.accounts import Account, Budget
+from workers.gateway.catalog import Catalog
+from workers.gateway.orders import BulkOrder, Item, Order, Reply
+from workers.gateway.pool import ServedPool
+from workers.gateway.rejections import Rejection
+from workers.runtime.sizes import input_size
+from workers.scheduling.routing import may_spill
+
+
+class Gateway:
+    def __init__(self, wanted_replicas: dict[int, int]) -> None:
+        self.catalog = Catalog([], [], {}, {}, [])
+        self.accounts: dict[int, Account] = {}
+        self.pools: dict[str, ServedPool] = {}
+        self.archived: list[ServedPool] = []  # Kept until they are empty and their windows stored.
+        self.installation = Budget("this installation")
+        self.is_closing = False
+        self.is_on_loopback = False
+        self.grpc_port: int | None = None
+        self._wanted_replicas = wanted_replicas
+        self._max_inputs = settings.MAX_INPUTS
+        self._max_waiting_bytes = settings.MAX_WAITING_MIB * 2**20
+
+    def configure(self, catalog: Catalog) -> None:
+        old, self.catalog = self.catalog, catalog
+        if terms_differ := catalog.tenants != old.tenants:
+            for tenant in catalog.tenants:
+                if tenant.id not in self.accounts:
+                    self.accounts[tenant.id] = Account(tenant)
+                self.accounts[tenant.id].update(tenant)
+        for slug in self.pools.keys() - {entry.slug for entry in catalog.pools}:
+            self.archived.append(archived := self.pools.pop(slug))
+            archived.is_archived = archived.dispatcher.is_closing = True
+            archived.dispatcher.wake()
+        for entry in catalog.pools:
+            pool = self.pools.get(entry.slug) or self._restore(entry.id)
+            if pool is None:
+                wanted = self._wanted_replicas.pop(entry.id, 1)
+                self.pools[entry.slug] = ServedPool(entry, wanted, self.installation, self._rehome)
+            elif terms_differ or entry != pool.entry:
+                pool.configure(entry)
+
+    def allow(self, allowances: Allowances) -> None:
+        """Take the cost caps, as they stood with the spend that is stored."""
+
+        def set_cap(budget: Budget, allowance: Allowance | None) -> None:
+            throttles = allowance is not None and allowance.on_cap == "throttle"
+            left_usd = allowance.left_usd if allowance else inf
+            budget.allow(left_usd, allowances.throttle_per_s if throttles else None)
+
+        set_cap(self.installation, allowances.installation)
+        for tenant_id, account in self.accounts.items():
+            set_cap(account.budget, allowances.tenants.get(tenant_id))
+        for pool in self.pools.values():
+            pool.outcomes.usd_per_device_s = allowances.usd_per_device_s.get(pool.entry.id, 0)
+            pool.affordable_replicas = allowances.max_replicas.get(pool.entry.id)
+
+    def all_pools(self) -> list[ServedPool]:
+        return [*self.pools.values(), *self.archived]
+
+    def account_of(self, key: str) -> Account:
+        tenant_id, expires_s = self.catalog.keys.get(digest(key), (0, 0))
+        if expires_s < inf and expires_s <= time():
+            message = "The key is unknown, revoked or expired."
+            raise Rejection("bad_key", message if key else "Send `Authorization: Bearer KEY`.")
+        if tenant_id not in self.accounts:
+            raise Rejection("bad_key", "The key's tenant is archived.")
+        return self.accounts[tenant_id]
+
+    def pool_of(self, account: Account, slug: str) -> ServedPool:
+        pool = self.pools.get(slug)
+        if pool is None:
+            raise Rejection("not_found", f'This gateway serves no pool "{slug[:100]}".')
+        if account.id not in pool.entry.tenant_ids:
+            raise Rejection("forbidden", f'Tenant "{account.slug}" was not given pool "{slug}".')
+        return pool
+
+    def pools_of(self, account: Account) -> list[ServedPool]:
+        return [pool for pool in self.pools.values() if account.id in pool.entry.tenant_ids]
+
+    def can_serve(self, account: Account, pool: ServedPool) -> bool:
+        routes = pool.entry.knobs.placement.get(account.slug, [])
+        return any(map(self._is_ready, [pool.slug, *(route["pool"] for route in routes)]))
+
+    def admit(
+        self, account: Account, pool: ServedPool, inputs: list[Any], body_bytes: int, reply: Reply
+    ) -> Order:
+        """Queue all the inputs or none. `reply` is called later, unless this raises Rejection."""
+        now_ms = clock.now_ms()
+        try:
+            if len(inputs) > 1:
+                self.check_count(len(inputs), pool)
+            if account.rate_limit_per_s:
+                account.check_rate(len(inputs), now_ms)
+            order = self._open(Order, account, pool, inputs, body_bytes, reply, now_ms)
+        except Rejection:
+            pool.meter.count(account, "refused", len(inputs))
+            raise
+        has_room = account.waiting_bytes <= max(self._max_waiting_bytes, body_bytes)
+        for item in order.items:
+            if not (has_room and self._place(item, account, pool)):
+                raise self._turn_away(order, item, pool)
+        for item in order.items:
+            item.pool.note_arrival(item, account)
+        return order
+
+    def admit_bulk(
+        self, account: Account, pool: ServedPool, inputs: list[Any], reply: Reply
+    ) -> Order:
+        size = input_size(inputs) // len(inputs)
+        home = self._destination(account.slug, size, pool)
+        if not home.dispatcher.is_serving or self.is_closing:
+            raise _no_replica(home)
+        order = self._open(BulkOrder, account, home, inputs, 0, reply, clock.now_ms())
+        home.dispatcher.bulk.runs.append(order.items[:])
+        home.dispatcher.wake()
+        return order
+
+    def check_count(self, inputs: int, pool: ServedPool) -> None:
+        most = min(self._max_inputs, pool.entry.knobs.queue_cap)
+        if inputs > most:
+            raise Rejection(
+                "too_large", f"A request may hold {most} inputs, and this has {inputs}."
+            )
+
+    def _open(
+        self,
+        kind: type[Order],
+        account: Account,
+        pool: ServedPool,
+        inputs: list[Any],
+        body_bytes: int,
+        reply: Reply,
+        now_ms: float,
+    ) -> Order:
+        order = kind(account, pool.slug, len(inputs), body_bytes, reply)
+        for place, value in enumerate(inputs):
+            order.items.append(item := Item(order, place, value, now_ms, input_size(value)))
+            item.pool = pool
+        if account.budget.ceiling_usd < inf or self.installation.ceiling_usd < inf:
+            costs_usd = [pool.expected_usd(item.size) for item in order.items]
+            ahead_usd = sum(costs_usd[: -pool.entry.knobs.max_batch])
+            try:
+                for budget in (account.budget, self.installation):
+                    budget.check(len(inputs), ahead_usd, now_ms)
+                    order.reserve(budget, sum(costs_usd))
+            except Rejection:
+                order.close()
+                raise
+        return order
+
+    def _destination(self, tenant: str, size: int, pool: ServedPool) -> ServedPool:
+        router = pool.routers.get(tenant)
+        routed = router.pool_for(size, self._is_ready) if router else None
+        return self.pools[routed] if routed else pool
+
+    def _place(self, item: Item, account: Account, pool: ServedPool) -> bool:
+        if pool.routers:
+            item.pool = pool = self._destination(item.tenant, item.size, pool)
+        if not pool.dispatcher.is_serving:
+            return False
+        if pool.add(item, account):
+            return True
+        fallback = self.pools.get(pool.entry.knobs.fallback_pool or "")
+        spilled = (
+            fallback is not None
+            and self._is_ready(fallback.slug)
+            and may_spill(item.tenant, account.slo_ms, pool.entry.knobs, fallback.entry.knobs)
+            and fallback.add(item, account)
+        )
+        if not spilled:
+            item.pool = pool
+        return spilled
+
+    def _turn_away(self, order: Order, unplaced: Item, sent_to: ServedPool) -> Rejection:
+        account, items, pool = order.account, order.items, unplaced.pool
+        order.close()
+        for item in items[: unplaced.place]:
+            item.pool.scheduler.cancel(item)
+        for item in items:
+            pool.note_arrival(item, account)
+        if not pool.dispatcher.is_serving:
+            pool.meter.count(account, "failed", len(items))
+            return _no_replica(sent_to)
+        pool.meter.count(account, "queue_full", len(items))
+        return Rejection(
+            "queue_full", f'The queue of "{account.slug}" in "{sent_to.slug}" is full.'
+        )
+
+    def _rehome(self, item: Item) -> bool:
+        pool = self.pools.get(item.order.sent_to)
+        return (
+            not self.is_closing and pool is not None and self._place(item, item.order.account, pool)
+        )
+
+    def _restore(self, pool_id: int) -> ServedPool | None:
+        """A second meter for the same pool would overwrite the first one's open window."""
+        pool = next((pool for pool in self.archived if pool.entry.id == pool_id), None)
+        if pool:
+            self.archived.remove(pool)
+            self.pools[pool.slug] = pool
+            pool.is_archived = pool.dispatcher.is_closing = False
+        return pool
+
+    def _is_ready(self, slug: str) -> bool:
+        return slug in self.pools and bool(self.pools[slug].dispatcher.replicas)
+
+
+def _no_replica(pool: ServedPool) -> Rejection:
+    return Rejection("no_replica", f'No replica of pool "{pool.slug}" has started yet.', 2)

@@ -1,0 +1,275 @@
+"""HTTP/1.1 connections, on httptools' parser.
+
+There is no ASGI layer: its task, scope and two writes for each request cost twice what is left.
+It also hides a caller that hangs up, whose request must never run.
+"""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Callable
+from http import HTTPStatus
+from typing import Any, Protocol, cast
+
+import httptools
+import orjson
+
+from workers.gateway.orders import Order
+from workers.gateway.rejections import Rejection
+
+log = logging.getLogger(__name__)
+
+JSON = b"content-type: application/json\r\n"
+
+_MAX_HEAD_BYTES = 64 * 2**10
+# Longer than the minute for which load balancers keep an idle connection.
+_IDLE_S = 75
+# After refusing a request midway, time for the caller to finish sending and read why.
+_LINGER_S = 5
+_STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in HTTPStatus}
+
+
+class Exchange:
+    """One request, which is answered exactly once."""
+
+    __slots__ = ("_connection", "body", "headers", "keeps_alive", "method", "order", "target")
+
+    method: bytes
+
+    def __init__(self, connection: "Connection") -> None:
+        self._connection = connection
+        self.target = b""
+        self.headers: dict[bytes, bytes] = {}
+        self.body = b""
+        self.keeps_alive = False
+        self.order: Order | None = None  # Abandoned if the caller hangs up.
+
+    def bearer(self) -> str:
+        return bearer(self.headers.get(b"authorization", b"").decode("latin-1"))
+
+    def respond(self, status: int, body: bytes, headers: bytes = JSON) -> None:
+        self._connection.respond(self, status, body, headers)
+
+    def respond_json(self, value: Any) -> None:
+        self.respond(200, orjson.dumps(value))
+
+    def reject(self, rejection: Rejection) -> None:
+        headers = JSON
+        if rejection.retry_after_s:
+            headers += b"retry-after: %d\r\n" % rejection.retry_after_s
+        elif rejection.status == 401:
+            headers += b"www-authenticate: Bearer\r\n"
+        # The Open Inference Protocol gives an error as plain text.
+        is_v2 = self.target.startswith(b"/v2")
+        body = {"error": rejection.message} if is_v2 else rejection.to_json()
+        self.respond(rejection.status, orjson.dumps(body), headers)
+
+    def head(self, without: bytes = b"") -> bytes:
+        lines = [b"%b: %b\r\n" % header for header in self.headers.items() if header[0] != without]
+        return b"%b %b HTTP/1.1\r\n%b\r\n" % (self.method, self.target, b"".join(lines))
+
+
+def bearer(authorization: str) -> str:
+    scheme, _, secret = authorization.partition(" ")
+    return secret.strip() if scheme.lower() == "bearer" else ""
+
+
+class App(Protocol):
+    small_body_bytes: int
+
+    def handle(self, exchange: Exchange) -> None:
+        """Answer now or later, or raise Rejection."""
+
+    def body_limit(self, exchange: Exchange) -> int:
+        """Asked before more than a small body is read. May raise Rejection."""
+
+    def upgrade(self, exchange: Exchange) -> Callable[[], asyncio.Protocol] | None:
+        """What takes over the connection, if this request may upgrade it."""
+
+
+class Connection(asyncio.Protocol):
+    def __init__(self, app: App, connections: set["Connection"]) -> None:
+        self._app = app
+        self._connections = connections
+        self._parser = httptools.HttpRequestParser(self)
+        self._reading = Exchange(self)
+        self._chunks: list[bytes] = []
+        self._body_bytes = 0
+        self._body_limit = app.small_body_bytes
+        self._other_bytes = 0  # Read since a request ended or its body grew.
+        self._unanswered: deque[Exchange] = deque()
+        self._is_handling = False
+        self._is_refused = False
+        self._is_congested = False
+        self._is_paused = False
+        self._is_last = False
+        self._idle_s = 0
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self._transport = cast("asyncio.Transport", transport)
+        self._connections.add(self)
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._connections.discard(self)
+        unanswered, self._unanswered = self._unanswered, deque()
+        if unanswered and unanswered[0].order:
+            unanswered[0].order.abandon()
+        del self._parser, self._reading  # Both point back here.
+
+    def data_received(self, data: bytes) -> None:
+        if self._is_refused:
+            return
+        self._other_bytes += len(data)
+        try:
+            self._parser.feed_data(data)
+            if self._other_bytes > _MAX_HEAD_BYTES:
+                raise Rejection("too_large", f"Headers may take {_MAX_HEAD_BYTES} bytes.")
+        except httptools.HttpParserUpgrade as upgrade:
+            self._upgrade(data[upgrade.args[0] :])
+        except httptools.HttpParserError as error:
+            cause = error.__context__
+            bad = Rejection("bad_request", f"This is not an HTTP request: {error}.")
+            self._refuse(cause if isinstance(cause, Rejection) else bad)
+        except Rejection as rejection:
+            self._refuse(rejection)
+
+    def pause_writing(self) -> None:
+        self._is_congested = True
+        self._regulate()
+
+    def resume_writing(self) -> None:
+        self._is_congested = False
+        self._regulate()
+
+    def on_url(self, part: bytes) -> None:
+        self._reading.target += part
+
+    def on_header(self, name: bytes, value: bytes) -> None:
+        self._reading.headers[name.lower()] = value
+
+    def on_headers_complete(self) -> None:
+        headers = self._reading.headers
+        self._reading.method = self._parser.get_method()
+        if (length := int(headers.get(b"content-length", 0))) > self._body_limit:
+            self._make_room(length)
+        if b"expect" in headers and not self._unanswered and b"upgrade" not in headers:
+            self._transport.write(b"HTTP/1.1 100 Continue\r\n\r\n")
+
+    def on_body(self, chunk: bytes) -> None:
+        self._other_bytes = 0
+        self._body_bytes += len(chunk)
+        if self._body_bytes > self._body_limit:
+            self._make_room(self._body_bytes)
+        self._chunks.append(chunk)
+
+    def on_message_complete(self) -> None:
+        if self._parser.should_upgrade():
+            return
+        exchange, self._reading = self._reading, Exchange(self)
+        exchange.body = b"".join(self._chunks)
+        exchange.keeps_alive = self._parser.should_keep_alive()
+        self._chunks.clear()
+        self._body_bytes = self._other_bytes = self._idle_s = 0
+        self._body_limit = self._app.small_body_bytes
+        self._unanswered.append(exchange)
+        if len(self._unanswered) == 1:
+            self._handle()
+        else:
+            self._regulate()
+
+    def respond(self, exchange: Exchange, status: int, body: bytes, headers: bytes) -> None:
+        if not self._unanswered or self._unanswered[0] is not exchange:
+            return  # The caller has gone.
+        self._unanswered.popleft()
+        exchange.order = None
+        self._idle_s = 0
+        closes = self._is_last or not exchange.keeps_alive
+        if closes:
+            headers += b"connection: close\r\n"
+        elif b"connection" in exchange.headers:
+            headers += b"connection: keep-alive\r\n"  # HTTP/1.0 has to be told.
+        sent = b"" if exchange.method == b"HEAD" else body
+        if not self._transport.is_closing():
+            self._transport.write(
+                b"%b%bcontent-length: %d\r\n\r\n%b"
+                % (_STATUS_LINES[status], headers, len(body), sent)
+            )
+        if closes:
+            self._finish()
+        elif self._unanswered and not self._is_handling:
+            self._handle()
+        if self._is_paused:
+            self._regulate()
+
+    def sweep(self) -> None:
+        """Call it once a second. A request that trickles in for too long is idle too."""
+        self._idle_s += 1
+        if not self._unanswered and self._idle_s > (_LINGER_S if self._is_refused else _IDLE_S):
+            self._transport.abort()
+
+    def retire(self) -> None:
+        """Close once the request that is under way has its answer."""
+        self._is_last = True
+        if not self._unanswered and not self._reading.target:
+            self._transport.close()
+
+    def _handle(self) -> None:
+        """Requests that were sent without waiting are answered in their order."""
+        self._is_handling, exchange = True, None
+        while self._unanswered and self._unanswered[0] is not exchange:
+            exchange = self._unanswered[0]
+            try:
+                self._app.handle(exchange)
+            except Rejection as rejection:
+                exchange.reject(rejection)
+            except Exception:
+                log.exception("A request could not be handled.")
+                exchange.reject(Rejection("internal", "The gateway failed. Its log says why."))
+            exchange.body = b""
+        self._is_handling = False
+
+    def _make_room(self, body_bytes: int) -> None:
+        self._body_limit = limit = self._app.body_limit(self._reading)
+        if body_bytes > limit:
+            raise Rejection("too_large", f"A request's body may take {limit} bytes.")
+
+    def _refuse(self, rejection: Rejection) -> None:
+        """Nothing after this can be parsed, so the connection ends."""
+        self._is_refused = True
+        self._chunks.clear()
+        if self._unanswered:
+            self._unanswered[-1].keeps_alive = False
+        elif not self._transport.is_closing():
+            self._reading.method = b""
+            self._unanswered.append(self._reading)
+            self._reading.reject(rejection)
+
+    def _finish(self) -> None:
+        self._unanswered.clear()
+        if not self._is_refused:
+            self._is_refused = True
+            self._transport.close()
+        elif not self._transport.is_closing() and self._transport.can_write_eof():
+            self._transport.write_eof()  # Closing with input unread would reset, and lose the answer.
+
+    def _regulate(self) -> None:
+        """Read no more from a caller that is ahead of its answers, or does not read them."""
+        pauses = self._is_congested or len(self._unanswered) > 1
+        if pauses != self._is_paused and not self._transport.is_closing():
+            self._is_paused = pauses
+            (self._transport.pause_reading if pauses else self._transport.resume_reading)()
+
+    def _upgrade(self, rest: bytes) -> None:
+        exchange, self._reading = self._reading, Exchange(self)
+        if not self._unanswered and (successor := self._app.upgrade(exchange)):
+            self._connections.discard(self)
+            self._transport.set_protocol(protocol := successor())
+            protocol.connection_made(self._transport)
+            protocol.data_received(exchange.head() + rest)
+        elif b"upgrade" in exchange.headers and exchange.method != b"CONNECT":
+            # Java's client, for one, offers HTTP/2 this way. Declined, it is a plain request.
+            self._parser = httptools.HttpRequestParser(self)
+            self._other_bytes = 0
+            self.data_received(exchange.head(without=b"upgrade") + rest)
+        else:
+            self._refuse(Rejection("bad_request", "The gateway is not a proxy."))

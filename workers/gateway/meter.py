@@ -1,0 +1,196 @@
+"""Count what a pool does, in windows that stay in memory until the database has them."""
+
+from collections import defaultdict
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from math import inf
+from time import time
+
+from tenants.arithmetic.sketch import Sketch
+from workers.gateway.accounts import Account
+from workers.models import WINDOW_S
+
+# What a request that gets no output is counted as.
+UNANSWERED = ("failed", "shed", "queue_full", "refused")
+
+
+@dataclass(slots=True)
+class Tally:
+    """One tenant in one window."""
+
+    answered: int = 0
+    on_time: int = 0
+    failed: int = 0
+    shed: int = 0
+    queue_full: int = 0
+    refused: int = 0
+    device_us: float = 0
+    retry_us: float = 0
+    latency_sum_ms: float = 0
+    latency_ms: Sketch = field(default_factory=Sketch)
+    gaps_ms: Sketch = field(default_factory=Sketch)
+    slower_than_ms: dict[float, int] = field(default_factory=dict)
+    first_active_s: float = inf
+    last_active_s: float = -inf
+
+    def copy(self) -> "Tally":
+        return replace(
+            self,
+            latency_ms=self.latency_ms.copy(),
+            gaps_ms=self.gaps_ms.copy(),
+            slower_than_ms=self.slower_than_ms.copy(),
+        )
+
+
+Tallies = defaultdict[Account, Tally]
+
+
+@dataclass(slots=True)
+class Window:
+    start_s: int
+    # By the revision that had settled, so that what a change did can be told from what went before.
+    parts: dict[int, Tallies]
+    batches: int = 0
+    batched_requests: int = 0
+    batch_slots: int = 0
+    input_size: int = 0
+    padded_size: int = 0
+    busy_us: float = 0
+    predicted_busy_us: float = 0
+    ready_us: float = 0
+    replicas: int = 0
+    watched_s: float = 0
+    queued_s: float = 0  # Queue depth times seconds.
+    queue_depth_max: int = 0
+    formation_ms: Sketch = field(default_factory=Sketch)
+    memory_peak_mib: float | None = None
+    memory_total_mib: float | None = None
+    out_of_memory: int = 0
+    is_stored: bool = False
+    tallies: Tallies = field(init=False)  # The newest part.
+
+    def __post_init__(self) -> None:
+        self.tallies = next(reversed(self.parts.values()))
+
+    @classmethod
+    def empty(cls, start_s: float, revision: int) -> "Window":
+        return cls(int(start_s // WINDOW_S * WINDOW_S), {revision: defaultdict(Tally)})
+
+    @property
+    def rows(self) -> int:
+        return 1 + sum(map(len, self.parts.values()))
+
+    def copy(self) -> "Window":
+        parts = {
+            revision: defaultdict(Tally, {account: t.copy() for account, t in tallies.items()})
+            for revision, tallies in self.parts.items()
+        }
+        return replace(self, parts=parts, formation_ms=self.formation_ms.copy())
+
+    def absorb(self, other: "Window") -> None:
+        """Add what the metrics show of another window."""
+        for name in ("batches", "batched_requests", "busy_us", "ready_us", "out_of_memory"):
+            setattr(self, name, getattr(self, name) + getattr(other, name))
+        for account, theirs in chain(*(part.items() for part in other.parts.values())):
+            ours = self.tallies[account]
+            for name in ("answered", "on_time", *UNANSWERED, "device_us", "latency_sum_ms"):
+                setattr(ours, name, getattr(ours, name) + getattr(theirs, name))
+            ours.latency_ms.merge(theirs.latency_ms)
+
+
+class Meter:
+    def __init__(self, revision: int) -> None:
+        self._revision = revision
+        self._sampled_s = time()
+        self._open = Window.empty(self._sampled_s, revision)
+        self._ends_s = self._open.start_s + WINDOW_S
+        self._replicas = 0
+        self._forgotten = Window.empty(0, 0)
+        self.windows = {self._open.start_s: self._open}  # Oldest first.
+
+    def window(self, now_s: float) -> Window:
+        """The open one. A clock that is set back reopens none, as that would overwrite it."""
+        if now_s >= self._ends_s:
+            self._open.is_stored = False
+            self._open = Window.empty(now_s, self._revision)
+            self._open.replicas = self._replicas
+            self._ends_s = self._open.start_s + WINDOW_S
+            self.windows[self._open.start_s] = self._open
+        return self._open
+
+    def settle(self, revision: int, now_s: float) -> None:
+        window, self._revision = self.window(now_s), revision
+        window.tallies = window.parts.setdefault(revision, defaultdict(Tally))
+
+    def count(self, account: Account, outcome: str, requests: int = 1) -> None:
+        tally = self.window(time()).tallies[account]
+        setattr(tally, outcome, getattr(tally, outcome) + requests)
+
+    @contextmanager
+    def counting_refusals(self, account: Account) -> Iterator[None]:
+        try:
+            yield
+        except Rejection:
+            self.count(account, "refused")
+            raise
+
+    def sample(self, replicas: int, depth: int) -> None:
+        """Call it often, and whenever the number of replicas changes."""
+        now_s = time()
+        for window, part_s in self._parts(self._sampled_s, now_s):
+            window.watched_s += part_s
+            window.ready_us += part_s * 1e6 * self._replicas
+            window.queued_s += part_s * depth
+        self._sampled_s, self._replicas = max(now_s, self._sampled_s), replicas
+        self._open.replicas = max(self._open.replicas, replicas)
+        self._open.queue_depth_max = max(self._open.queue_depth_max, depth)
+
+    def charge(
+        self, sizes: dict[Account, int], device_us: float, predicted_us: float, *, is_retried: bool
+    ) -> None:
+        """Split a batch that has just ended among its tenants, and the windows that it ran in."""
+        now_s, ran_s, total_size = time(), device_us / 1e6, sum(sizes.values())
+        started_s = now_s - ran_s
+        for window, part_s in self._parts(started_s, now_s):
+            part_us = device_us * part_s / (now_s - started_s) if part_s else 0
+            window.busy_us += part_us
+            window.predicted_busy_us += predicted_us * part_us / device_us if part_us else 0
+            for account, size in sizes.items():
+                tally, share_us = window.tallies[account], part_us * size / total_size
+                tally.device_us += share_us
+                tally.last_active_s = now_s
+                if started_s < tally.first_active_s:
+                    tally.first_active_s = started_s
+                if is_retried:
+                    tally.retry_us += share_us
+
+    def forget_stored(self, before_s: float) -> None:
+        while len(self.windows) > 1:
+            oldest = next(iter(self.windows.values()))
+            if not oldest.is_stored or oldest.start_s + WINDOW_S > before_s:
+                return
+            self.forget_oldest()
+
+    def forget_oldest(self) -> None:
+        self._forgotten.absorb(self.windows.pop(next(iter(self.windows))))
+
+    def totals(self) -> Window:
+        """Everything since the gateway started."""
+        totals = self._forgotten.copy()
+        for window in self.windows.values():
+            totals.absorb(window)
+        return totals
+
+    def _parts(self, start_s: float, end_s: float) -> Iterator[tuple[Window, float]]:
+        """Each window that a stretch overlaps, and by how long."""
+        if start_s >= self.window(end_s).start_s or end_s < self._open.start_s:
+            yield self._open, max(0, end_s - start_s)
+            return
+        for window in reversed(self.windows.values()):
+            part_s = min(end_s, window.start_s + WINDOW_S) - max(start_s, window.start_s)
+            if part_s < 0:
+                return
+            window.is_stored = False
+            yield window, part_s

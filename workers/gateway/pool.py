@@ -1,0 +1,189 @@
+"""One pool as the gateway serves it: its queues, its counts and its replica count."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from math import inf
+from time import time
+from typing import NamedTuple
+
+from workers.gateway import clock
+from workers.gateway.accounts import Account, Budget
+from workers.gateway.catalog import PoolEntry
+from workers.gateway.dispatch import Dispatcher
+from workers.gateway.meter import Meter
+from workers.gateway.orders import Item
+from workers.gateway.outcomes import Outcomes
+from workers.gateway.recording import Recording
+from workers.gateway.rejections import Rejection
+from workers.scheduling.autoscaling import Autoscaler, Demand, capacity_per_s
+from workers.scheduling.profile import Profile
+from workers.scheduling.routing import Router
+from workers.scheduling.scheduler import Scheduler
+
+# How long requests wait for the replacement of a pool's last replica, at the least.
+_REPLACEMENT_WAIT_S = 60
+
+
+class Status(NamedTuple):
+    live_revision: int
+    settled_at_s: float | None
+    wanted_replicas: int
+    ready_replicas: int
+    queue_depth: int
+    usable_batch: int | None
+    held_by_cost_cap: bool
+
+
+class ServedPool:
+    def __init__(
+        self,
+        entry: PoolEntry,
+        wanted_replicas: int,
+        installation: Budget,
+        rehome: Callable[[Item], bool],
+    ) -> None:
+        self.entry = entry
+        self.slug = entry.slug
+        self.routers: dict[str, Router] = {}
+        self.affordable_replicas: int | None = None
+        self.is_archived = False
+        self.meter = Meter(entry.revision)
+        self.recording = Recording()
+        self.scheduler: Scheduler[Item] = Scheduler(entry.knobs, {})
+        self.outcomes = Outcomes(self.meter, self.scheduler, installation)
+        self.dispatcher = Dispatcher(entry.slug, self.scheduler, self.outcomes)
+        self.last_arrivals_ms: dict[Account, float] = {}  # Of every tenant that has come here.
+        self._rehome = rehome
+        self._autoscaler = Autoscaler(wanted_replicas)
+        self._arrivals = 0
+        self._revised_ms = -inf
+        self._settled_at_s: float | None = time()
+        self._profile: Profile | None = None
+        self.configure(entry)
+
+    def configure(self, entry: PoolEntry) -> None:
+        """Take new knobs, and the tenants' new terms, with no pause in serving."""
+        old, self.entry = self.entry, entry
+        if entry.profile_points != old.profile_points or not self._profile:
+            # A new model version has none at first, and is likely to resemble the last.
+            points = entry.profile_points
+            self._profile = Profile.from_json(points) if points else self._profile
+        if entry.knobs.placement != old.knobs.placement or not self.routers:
+            self.routers = {slug: Router(routes) for slug, routes in entry.knobs.placement.items()}
+        if (entry.model, entry.knobs.max_batch) != (old.model, old.knobs.max_batch):
+            self.dispatcher.memory.forget()
+        self._configure_scheduler()
+        if entry.revision != old.revision:
+            self._revised_ms, self._settled_at_s = clock.now_ms(), None
+            self._settle()
+        self.autoscale()
+
+    def add(self, item: Item, account: Account) -> bool:
+        """Queue an item. False when the tenant's queue is full."""
+        if account not in self.last_arrivals_ms:
+            self.scheduler.enrol(account.slug, account.terms)
+            self.last_arrivals_ms[account] = -inf
+            bulk = self.dispatcher.bulk
+            bulk.tightest_slo_ms = min(bulk.tightest_slo_ms, account.slo_ms)
+        item.pool = self
+        if not self.scheduler.add(item):
+            return False
+        self.dispatcher.wake()
+        return True
+
+    def note_arrival(self, item: Item, account: Account) -> None:
+        now_s, now_ms = time(), item.arrived_ms
+        self._arrivals += 1
+        self.recording.add(now_s, item.tenant, item.size)
+        last_ms = self.last_arrivals_ms.get(account)
+        if last_ms is not None:
+            self.last_arrivals_ms[account] = now_ms
+            if last_ms > -inf:
+                self.meter.window(now_s).tallies[account].gaps_ms.add(now_ms - last_ms)
+
+    def withdraw(self, item: Item) -> None:
+        if not item.order.is_bulk and self.scheduler.cancel(item):
+            self.meter.count(item.order.account, "refused")
+
+    def expected_usd(self, size: int) -> float:
+        """What a request will cost. With nothing to go by, the most that a batch may take."""
+        timing, knobs = self.scheduler.timing, self.scheduler.knobs
+        batch_ms = timing.batch_ms(knobs.max_batch, size)
+        measured_ms = timing.ms_per_size * size if timing.has_measured else 0
+        known_ms = max(batch_ms / knobs.max_batch, measured_ms)
+        device_s = known_ms / 1000 or knobs.hang_timeout_s / knobs.max_batch
+        return device_s * self.outcomes.usd_per_device_s
+
+    def tick(self) -> None:
+        """Call it about ten times a second."""
+        dispatcher = self.dispatcher
+        dispatcher.tick()
+        self._settle()
+        if self.scheduler.knobs.max_batch != self._usable_batch():
+            self._configure_scheduler()
+        wait_s = max(_REPLACEMENT_WAIT_S, 2 * self.entry.start_up_s)
+        wait_s = 0 if self.is_archived else min(wait_s, self.entry.knobs.start_grace_s)
+        if dispatcher.is_serving and dispatcher.without_replica_ms() > wait_s * 1000:
+            self.give_up(Rejection("no_replica", f'Pool "{self.slug}" has no running replica.', 5))
+
+    def give_up(self, rejection: Rejection) -> None:
+        """Pass on what waits here to another pool, or else reject it."""
+        for item in self.dispatcher.give_up():
+            if item.order.is_bulk or not item.order.is_open or not self._rehome(item):
+                self.outcomes.reject(item, rejection, "failed")
+
+    def is_over(self) -> bool:
+        """Whether it is archived and empty, and the database has all that it counted."""
+        *ended, current = self.meter.windows.values()
+        is_recorded = current.is_stored and not (ended or current.rows > 1 or current.ready_us)
+        return self.is_archived and not self.dispatcher.is_serving and is_recorded
+
+    def autoscale(self) -> None:
+        """Call it about once a second."""
+        now_ms, timing, capacity = clock.now_ms(), self.scheduler.timing, None
+        if self._profile:
+            slo_ms = self._tightest_slo_ms(now_ms - 60_000) / timing.slowdown
+            size, batch = round(timing.padded_size) or 1, self.scheduler.knobs.max_batch
+            capacity = capacity_per_s(self._profile, batch, slo_ms, size) / timing.slowdown
+        demand = Demand(
+            self._arrivals,
+            self.scheduler.depth,
+            capacity,
+            self.entry.start_up_s,
+            self.entry.twin_replicas,
+            self.affordable_replicas,
+        )
+        self._arrivals = 0
+        self._autoscaler.decide(now_ms / 1000, self.entry.knobs, demand)
+
+    def status(self) -> Status:
+        usable_batch = self._usable_batch()
+        return Status(
+            self.entry.revision,
+            self._settled_at_s,
+            self._autoscaler.wanted,
+            len(self.dispatcher.replicas),
+            self.scheduler.depth,
+            usable_batch if usable_batch < self.entry.knobs.max_batch else None,
+            self._autoscaler.held_by_cost_cap,
+        )
+
+    def _settle(self) -> None:
+        """A revision has settled once every request that arrived before it has its answer."""
+        if self._settled_at_s is None and self.dispatcher.oldest_ms() >= self._revised_ms:
+            self._settled_at_s = time()
+            self.meter.settle(self.entry.revision, self._settled_at_s)
+
+    def _configure_scheduler(self) -> None:
+        knobs = replace(self.entry.knobs, max_batch=self._usable_batch())
+        terms = {account.slug: account.terms for account in self.last_arrivals_ms}
+        self.scheduler.configure(knobs, terms, self._profile)
+        self.dispatcher.bulk.tightest_slo_ms = self._tightest_slo_ms(-inf)
+        self.dispatcher.wake()
+
+    def _usable_batch(self) -> int:
+        return self.dispatcher.memory.usable_batch(self.entry.knobs.max_batch, clock.now_ms())
+
+    def _tightest_slo_ms(self, since_ms: float) -> float:
+        seen = self.last_arrivals_ms.items()
+        return min((account.slo_ms for account, at_ms in seen if at_ms >= since_ms), default=inf)

@@ -1,0 +1,45 @@
+"""What the Open Inference Protocol says of the server and of a model, over HTTP and gRPC alike."""
+
+from importlib.metadata import version
+from typing import Any
+
+from workers.gateway.gateway import Gateway
+from workers.gateway.pool import ServedPool
+from workers.gateway.routes.tensors import OUTPUT
+
+SERVER = {
+    "name": "batchwright",
+    "version": version("batchwright"),
+    "extensions": ["binary_tensor_data"],
+}
+
+
+def is_ready(gateway: Gateway, key: str, slug: str) -> bool:
+    account = gateway.account_of(key)
+    return gateway.can_serve(account, gateway.pool_of(account, slug))
+
+
+def model_metadata(gateway: Gateway, key: str, slug: str) -> dict[str, Any]:
+    pool = gateway.pool_of(gateway.account_of(key), slug)
+    inputs, outputs = _signature(pool)
+    platform = pool.entry.model.get("runtime", "")
+    return {
+        "name": slug,
+        "versions": ["1"],
+        "platform": platform,
+        "inputs": inputs,
+        "outputs": outputs,
+    }
+
+
+def _signature(pool: ServedPool) -> tuple[list[dict], list[dict]]:
+    """A `python` model declares none: it takes whatever tensors it is sent."""
+    model = pool.entry.model
+    if model.get("runtime") != "transformers":
+        return [], []
+    embeds = model.get("task", "embeddings") == "embeddings"
+    datatype, shape = ("FP32", [-1, -1]) if embeds else ("BYTES", [-1])
+    return (
+        [{"name": "input", "datatype": "BYTES", "shape": [-1]}],
+        [{"name": OUTPUT, "datatype": datatype, "shape": shape}],
+    )

@@ -1,0 +1,148 @@
+"""The Open Inference Protocol, version 2, over gRPC."""
+
+import asyncio
+import logging
+import socket
+from collections.abc import Awaitable, Callable
+from typing import Any
+
+import grpc
+from django.conf import settings
+
+from tenants.errors import Invalid
+from workers.gateway.gateway import Gateway
+from workers.gateway.http import bearer
+from workers.gateway.rejections import Rejection
+from workers.gateway.routes import descriptions
+from workers.gateway.routes.grpc_messages import MESSAGES, SERVICE
+from workers.gateway.routes.tensors import Given, inputs_of, tensors_of
+
+log = logging.getLogger(__name__)
+
+Method = Callable[[Gateway, str, Any], Awaitable[dict[str, Any]]]
+
+_USUAL_PORT = 50051
+_CODES = {
+    400: grpc.StatusCode.INVALID_ARGUMENT,
+    401: grpc.StatusCode.UNAUTHENTICATED,
+    403: grpc.StatusCode.PERMISSION_DENIED,
+    404: grpc.StatusCode.NOT_FOUND,
+    413: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    422: grpc.StatusCode.INVALID_ARGUMENT,
+    429: grpc.StatusCode.RESOURCE_EXHAUSTED,
+    500: grpc.StatusCode.INTERNAL,
+    503: grpc.StatusCode.UNAVAILABLE,
+}
+
+
+async def start(gateway: Gateway, host: str) -> grpc.aio.Server:
+    """Listen where BATCHWRIGHT_GRPC_PORT says. Only a port that was asked for has to be free."""
+    options = {"grpc.so_reuseport": 0, "grpc.max_receive_message_length": settings.MAX_BODY_BYTES}
+    server = grpc.aio.server(options=list(options.items()))
+    handlers = {name: _handler(gateway, name, method) for name, method in _METHODS.items()}
+    server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
+    asked = settings.GRPC_PORT
+    ports = [_USUAL_PORT, 0] if asked == "auto" else [asked]
+    gateway.grpc_port = next(filter(None, (_listen(server, host, port) for port in ports)), None)
+    if gateway.grpc_port is None:
+        raise Invalid(f"gRPC cannot listen on {host}:{ports[0]}. Set BATCHWRIGHT_GRPC_PORT.")
+    await server.start()
+    log.info("gRPC is on port %d.", gateway.grpc_port)
+    return server
+
+
+def _listen(server: grpc.aio.Server, host: str, port: int) -> int | None:
+    is_ipv6 = ":" in host
+    try:
+        # Tried first with a plain socket, because gRPC prints a page about a busy port.
+        family = socket.AF_INET6 if is_ipv6 else socket.AF_INET
+        socket.create_server((host, port), family=family).close()
+        return server.add_insecure_port(f"[{host}]:{port}" if is_ipv6 else f"{host}:{port}")
+    except (OSError, RuntimeError):
+        return None
+
+
+def _handler(gateway: Gateway, name: str, method: Method) -> grpc.RpcMethodHandler:
+    response = MESSAGES[f"{name}Response"]
+
+    async def handle(request: Any, context: grpc.aio.ServicerContext) -> Any:
+        key = bearer(dict(context.invocation_metadata()).get("authorization", ""))
+        try:
+            return response(**await method(gateway, key, request))
+        except Rejection as rejection:
+            wait_s = rejection.retry_after_s
+            trailers = (("retry-after", str(wait_s)),) if wait_s else ()
+            await context.abort(_CODES[rejection.status], rejection.message[:1000], trailers)
+
+    return grpc.unary_unary_rpc_method_handler(
+        handle, MESSAGES[f"{name}Request"].FromString, response.SerializeToString
+    )
+
+
+def _always(answer: dict[str, Any]) -> Method:
+    async def method(gateway: Gateway, key: str, request: Any) -> dict[str, Any]:
+        return answer
+
+    return method
+
+
+async def _model_ready(gateway: Gateway, key: str, request: Any) -> dict[str, Any]:
+    return {"ready": descriptions.is_ready(gateway, key, request.name)}
+
+
+async def _model_metadata(gateway: Gateway, key: str, request: Any) -> dict[str, Any]:
+    return descriptions.model_metadata(gateway, key, request.name)
+
+
+async def _infer(gateway: Gateway, key: str, request: Any) -> dict[str, Any]:
+    account = gateway.account_of(key)
+    pool = gateway.pool_of(account, request.model_name)
+    with pool.meter.counting_refusals(account):
+        inputs = inputs_of(_given(request))
+    answer = asyncio.get_running_loop().create_future()
+
+    def reply(outputs: list[Any] | Rejection) -> None:
+        if answer.cancelled():
+            return
+        if isinstance(outputs, Rejection):
+            answer.set_exception(outputs)
+        else:
+            answer.set_result(tensors_of(outputs, [wanted.name for wanted in request.outputs]))
+
+    order = gateway.admit(account, pool, inputs, request.ByteSize(), reply)
+    try:
+        tensors = await answer
+    finally:
+        order.abandon()  # The caller may have cancelled, or its deadline passed.
+    return {
+        "model_name": pool.slug,
+        "model_version": "1",
+        "id": request.id,
+        "outputs": [
+            {"name": t.name, "datatype": t.datatype, "shape": t.values.shape} for t in tensors
+        ],
+        "raw_output_contents": [tensor.raw() for tensor in tensors],
+    }
+
+
+def _given(request: Any) -> list[Given]:
+    data = request.raw_input_contents or [
+        [value for _, values in tensor.contents.ListFields() for value in values]
+        for tensor in request.inputs
+    ]
+    if len(data) != len(request.inputs):
+        raise Rejection("bad_request", "raw_input_contents must have one entry for each input.")
+    return [
+        Given(tensor.name, tensor.datatype, list(tensor.shape), values)
+        for tensor, values in zip(request.inputs, data, strict=True)
+    ]
+
+
+_METHODS: dict[str, Method] = {
+    "ServerLive": _always({"live": True}),
+    "ServerReady": _always({"ready": True}),
+    "ServerMetadata": _always(descriptions.SERVER),
+    "ModelReady": _model_ready,
+    "ModelMetadata": _model_metadata,
+    "ModelInfer": _infer,
+}

@@ -1,0 +1,123 @@
+"""GET /metrics, for Prometheus. It reads the counts that the windows hold, and keeps none."""
+
+import asyncio
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from itertools import accumulate
+from time import time
+
+from prometheus_client import generate_latest
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
+from prometheus_client.registry import Collector
+
+from tenants.credentials import digest
+from workers.gateway.gateway import Gateway
+from workers.gateway.http import Exchange
+from workers.gateway.meter import UNANSWERED, Tally, Window
+from workers.gateway.pool import ServedPool, Status
+from workers.gateway.rejections import Rejection
+
+_TEXT = b"content-type: text/plain; version=0.0.4; charset=utf-8\r\n"
+_BOUNDS_MS = (1, 2.5, 5, 10, 25, 50, 100, 250, 500, 1000, 2500, 5000, 10_000, 30_000)
+_BOUND_LABELS = [*(str(ms / 1000) for ms in _BOUNDS_MS), "+Inf"]
+
+
+@dataclass(frozen=True)
+class _Reading:
+    """A copy of one pool's figures, which another thread can write out."""
+
+    pool: str
+    totals: Window
+    status: Status
+    depths: dict[str, int]
+    max_batch: int
+
+
+_Figures = dict[str, tuple[str, Callable[[_Reading], float]]]
+
+_POOL_COUNTERS: _Figures = {
+    "batches": ("Batches formed.", lambda r: r.totals.batches),
+    "batched_requests": ("Requests in those batches.", lambda r: r.totals.batched_requests),
+    "replica_busy_seconds": ("Time that replicas ran batches.", lambda r: r.totals.busy_us / 1e6),
+    "replica_ready_seconds": ("Time that replicas were ready.", lambda r: r.totals.ready_us / 1e6),
+    "out_of_memory": ("Batches that ran out of memory.", lambda r: r.totals.out_of_memory),
+}
+_POOL_GAUGES: _Figures = {
+    "replicas_ready": ("Replicas that take batches.", lambda r: r.status.ready_replicas),
+    "replicas_wanted": ("Replicas that the autoscaler wants.", lambda r: r.status.wanted_replicas),
+    "usable_batch_size": ("max_batch, or less after running out of memory.", lambda r: r.max_batch),
+}
+
+
+def metrics(gateway: Gateway, exchange: Exchange) -> None:
+    may_read = gateway.catalog.tokens.get(digest(exchange.bearer()), 0) > time()
+    if not gateway.is_on_loopback and not may_read:
+        raise Rejection("bad_key", "Send `Authorization: Bearer TOKEN`, with a REST API token.")
+    scrape = _Scrape([_read(pool) for pool in gateway.pools.values()])
+    # Writing out a thousand tenants takes longer than requests should wait.
+    writing = asyncio.get_running_loop().run_in_executor(None, generate_latest, scrape)
+    writing.add_done_callback(lambda done: exchange.respond(200, done.result(), _TEXT))
+
+
+def _read(pool: ServedPool) -> _Reading:
+    totals = pool.meter.totals()
+    for account in pool.last_arrivals_ms:
+        totals.tallies.setdefault(account, Tally())  # Its first request may still be waiting.
+    depths = {account.slug: pool.scheduler.depth_of(account.slug) for account in totals.tallies}
+    return _Reading(pool.slug, totals, pool.status(), depths, pool.scheduler.knobs.max_batch)
+
+
+class _Scrape(Collector):
+    def __init__(self, readings: list[_Reading]) -> None:
+        self._readings = readings
+
+    def collect(self) -> Iterator[Metric]:
+        yield from self._by_tenant()
+        for kind, figures in (
+            (CounterMetricFamily, _POOL_COUNTERS),
+            (GaugeMetricFamily, _POOL_GAUGES),
+        ):
+            for name, (meaning, value_of) in figures.items():
+                family = kind(f"batchwright_{name}", meaning, labels=["pool"])
+                for reading in self._readings:
+                    family.add_metric([reading.pool], value_of(reading))
+                yield family
+
+    def _by_tenant(self) -> list[Metric]:
+        by = ["pool", "tenant"]
+        requests = CounterMetricFamily(
+            "batchwright_requests", "Requests, by how they ended.", labels=[*by, "outcome"]
+        )
+        on_time = CounterMetricFamily(
+            "batchwright_requests_on_time", "Requests answered within the SLO.", labels=by
+        )
+        device = CounterMetricFamily(
+            "batchwright_device_seconds", "The tenant's share of batch time.", labels=by
+        )
+        depth = GaugeMetricFamily("batchwright_queue_depth", "Requests that wait.", labels=by)
+        latency = HistogramMetricFamily(
+            "batchwright_request_duration_seconds", "From arrival to answer.", labels=by
+        )
+        for reading in self._readings:
+            for account, tally in reading.totals.tallies.items():
+                labels = [reading.pool, account.slug]
+                for outcome in ("answered", *UNANSWERED):
+                    requests.add_metric([*labels, outcome], getattr(tally, outcome))
+                on_time.add_metric(labels, tally.on_time)
+                device.add_metric(labels, tally.device_us / 1e6)
+                depth.add_metric(labels, reading.depths[account.slug])
+                latency.add_metric(labels, _buckets(tally), tally.latency_sum_ms / 1000)
+        return [requests, on_time, device, depth, latency]
+
+
+def _buckets(tally: Tally) -> list[tuple[str, float]]:
+    counts = [0.0] * len(_BOUND_LABELS)
+    for latency_ms, times in tally.latency_ms.buckets():
+        counts[bisect_left(_BOUNDS_MS, latency_ms)] += times
+    return list(zip(_BOUND_LABELS, accumulate(counts), strict=True))

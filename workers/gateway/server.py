@@ -1,0 +1,140 @@
+"""Run the gateway until it is told to stop, then answer what is queued and write the books."""
+
+import asyncio
+import gc
+import logging
+import resource
+import signal
+import sys
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
+from ipaddress import ip_address
+from time import monotonic
+
+import grpc
+import uvloop
+from django.conf import settings
+
+from workers.gateway.app import App
+from workers.gateway.books import Books
+from workers.gateway.catalog import last_wanted_replicas, read_catalog
+from workers.gateway.database import DatabaseThread, Unreachable
+from workers.gateway.gateway import Gateway
+from workers.gateway.http import Connection
+from workers.gateway.rejections import Rejection
+from workers.gateway.routes import grpc_service
+
+log = logging.getLogger(__name__)
+
+_TICK_S = 0.1
+_CATALOG_EVERY_S = 0.5
+_LAST_WRITE_TRIES = 3
+
+
+def run(host: str, port: int) -> None:
+    """Serve until SIGINT or SIGTERM."""
+    _tune_process()
+    uvloop.run(Server(Gateway(last_wanted_replicas())).serve(host, port))
+
+
+class Server:
+    def __init__(self, gateway: Gateway) -> None:
+        self._gateway = gateway
+        self._books = Books(gateway)
+        self._reader = DatabaseThread("read from the database")
+        self._connections: set[Connection] = set()
+        self._grpc: grpc.aio.Server | None = None
+        self._stopping = asyncio.Event()
+        self._stopped = asyncio.Event()
+
+    async def serve(self, host: str, port: int) -> None:
+        loop = asyncio.get_running_loop()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            loop.add_signal_handler(number, self._stopping.set)
+        await self._refresh()
+        with suppress(Unreachable):
+            await self._books.read_caps()
+        connect = partial(Connection, App(self._gateway), self._connections)
+        listener = await loop.create_server(connect, host, port, backlog=4096, start_serving=False)
+        addresses = [ip_address(bound.getsockname()[0]) for bound in listener.sockets]
+        self._gateway.is_on_loopback = all(address.is_loopback for address in addresses)
+        if settings.GRPC_PORT != "off":
+            self._grpc = await grpc_service.start(self._gateway, host)
+        await listener.start_serving()
+        gc.freeze()  # Django's objects are for life, and need not be looked at again.
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._every(_CATALOG_EVERY_S, self._refresh))
+            tasks.create_task(self._every(_TICK_S, self._books.keep))
+            tasks.create_task(self._every(_TICK_S, self._tick))
+            tasks.create_task(self._every(1, self._each_second))
+            await self._stopping.wait()
+            listener.close()
+            await self._drain()
+            self._stopped.set()
+        await self._close_books()
+
+    async def _every(self, period_s: float, job: Callable[[], Awaitable[None]]) -> None:
+        while not self._stopped.is_set():
+            try:
+                await job()
+            except Exception:
+                log.exception("The gateway's upkeep failed, and it goes on serving.")
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._stopped.wait(), period_s)
+
+    async def _refresh(self) -> None:
+        with suppress(Unreachable):
+            catalog = await self._reader.run(read_catalog)
+            if catalog != self._gateway.catalog:
+                self._gateway.configure(catalog)
+
+    async def _tick(self) -> None:
+        for pool in self._gateway.all_pools():
+            pool.tick()
+
+    async def _each_second(self) -> None:
+        for pool in self._gateway.pools.values():
+            pool.autoscale()
+        for connection in list(self._connections):
+            connection.sweep()
+
+    async def _drain(self) -> None:
+        self._gateway.is_closing = True
+        for pool in self._gateway.all_pools():
+            pool.dispatcher.is_closing = True
+            pool.dispatcher.wake()
+        for connection in list(self._connections):
+            connection.retire()
+        longest_s = settings.GATEWAY_DRAIN_S
+        closed = asyncio.gather(self._http_closed(), self._grpc_closed(longest_s + 1))
+        await asyncio.wait([closed], timeout=longest_s)
+        for pool in self._gateway.all_pools():
+            pool.give_up(Rejection("unavailable", "The gateway is stopping."))
+        with suppress(TimeoutError):
+            await asyncio.wait_for(closed, 1)
+
+    async def _http_closed(self) -> None:
+        while self._connections:
+            await asyncio.sleep(0.01)
+
+    async def _grpc_closed(self, grace_s: float) -> None:
+        if self._grpc:
+            await self._grpc.stop(grace_s)
+
+    async def _close_books(self) -> None:
+        for _ in range(_LAST_WRITE_TRIES):
+            if await self._books.close():
+                return
+            await asyncio.sleep(0.5)
+        log.error("The gateway stopped with windows that the database never got.")
+
+
+def _tune_process() -> None:
+    # A database thread would otherwise keep the event loop waiting for 5 ms at a time.
+    sys.setswitchinterval(0.0002)
+    # Requests in flight are young objects in no cycle. Looking through them often gains nothing.
+    gc.set_threshold(20_000)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))

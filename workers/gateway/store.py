@@ -1,0 +1,95 @@
+"""Turn what the gateway counted into rows. This runs off the event loop."""
+
+from datetime import UTC, datetime
+
+import numpy as np
+from django.db import transaction
+from django.utils import timezone
+
+from workers import arrivals
+from workers.gateway.meter import UNANSWERED, Tally, Window
+from workers.gateway.pool import Status
+from workers.gateway.recording import Chunk
+from workers.models import WINDOW_S, PoolStatus, PoolWindow, TenantWindow
+
+_POOL_COUNTS = (
+    "batches",
+    "batched_requests",
+    "batch_slots",
+    "input_size",
+    "padded_size",
+    "busy_us",
+    "predicted_busy_us",
+    "ready_us",
+    "replicas",
+    "queue_depth_max",
+    "out_of_memory",
+)
+_TENANT_COUNTS = ("answered", "on_time", *UNANSWERED, "device_us", "retry_us")
+
+
+def write_statuses(statuses: dict[int, Status]) -> None:
+    rows = []
+    for pool_id, status in statuses.items():
+        fields = status._asdict()
+        settled_at = _moment(at_s) if (at_s := fields.pop("settled_at_s")) else None
+        rows.append(
+            PoolStatus(pool_id=pool_id, reported_at=timezone.now(), settled_at=settled_at, **fields)
+        )
+    values = [field.name for field in PoolStatus._meta.fields if not field.primary_key]
+    PoolStatus.objects.bulk_create(
+        rows, update_conflicts=True, unique_fields=["pool"], update_fields=values
+    )
+
+
+def write_windows(source: str, windows: list[tuple[int, Window]]) -> None:
+    pool_rows, tenant_rows = [], []
+    for pool_id, window in windows:
+        key = {"pool_id": pool_id, "start": _moment(window.start_s)}
+        pool_rows.append(PoolWindow(**key, source=source, **_pool_fields(window)))
+        tenant_rows += [
+            TenantWindow(
+                **key,
+                source=f"{source}.{revision}",
+                tenant_id=account.id,
+                **_tenant_fields(tally, window.start_s),
+            )
+            for revision, tallies in window.parts.items()
+            for account, tally in tallies.items()
+        ]
+    with transaction.atomic():
+        PoolWindow.upsert(pool_rows)
+        TenantWindow.upsert(tenant_rows)
+
+
+def write_chunk(source: str, pool_id: int, chunk: Chunk) -> None:
+    recorded = arrivals.Recorded(np.array(chunk.times_s), chunk.tenants, np.array(chunk.sizes))
+    arrivals.write_chunk(pool_id, source, chunk.start_s, chunk.end_s, recorded)
+
+
+def _pool_fields(window: Window) -> dict:
+    return {name: int(getattr(window, name)) for name in _POOL_COUNTS} | {
+        "queue_depth_mean": window.queued_s / window.watched_s if window.watched_s else 0,
+        "formation_ms": window.formation_ms.to_json(),
+        "memory_peak_mib": window.memory_peak_mib,
+        "memory_total_mib": window.memory_total_mib,
+    }
+
+
+def _tenant_fields(tally: Tally, start_s: float) -> dict:
+    was_active = tally.first_active_s <= tally.last_active_s
+    return {name: int(getattr(tally, name)) for name in _TENANT_COUNTS} | {
+        "latency_ms": tally.latency_ms.to_json(),
+        "gaps_ms": tally.gaps_ms.to_json(),
+        "slower_than_ms": {str(float(ms)): n for ms, n in tally.slower_than_ms.items()},
+        "active_from_s": _inside(tally.first_active_s - start_s) if was_active else None,
+        "active_to_s": _inside(tally.last_active_s - start_s) if was_active else None,
+    }
+
+
+def _inside(offset_s: float) -> float:
+    return min(max(offset_s, 0), WINDOW_S)
+
+
+def _moment(epoch_s: float) -> datetime:
+    return datetime.fromtimestamp(epoch_s, UTC)
