@@ -72,8 +72,8 @@ def split_advice(situation: Situation, busy: Arrivals, shared: Target) -> str | 
         f"where one pool needs {shared.replicas}" if shared.holds else "which one pool cannot"
     )
     return (
-        f"A pool of {counted(small.replicas, 'replica')} for inputs up to size {clusters[1]}, and one "
-        f"of {large.replicas} for larger ones, would hold the SLOs, {together}."
+        f"A pool of {counted(small.replicas, 'replica')} for inputs up to size {clusters[1]}, "
+        f"and one of {large.replicas} for larger ones, would hold the SLOs, {together}."
     )
 
 

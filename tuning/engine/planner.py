@@ -103,7 +103,7 @@ def _no_move(
     if best and (forecast.is_breached(now) or forecast.replicas(best) < forecast.replicas(now)):
         return f"The best setting found gains less than the twin's error of {situation.twin.error:.0%}."
     if forecast.is_breached(now):
-        return "The steps that would hold the SLOs were lately refused, or are not the tuner's to take."
+        return "The steps that would hold the SLOs were lately refused, or cannot be taken here."
     if situation.is_breached and not target.excused:
         return "An SLO is being missed, but not on the twin: the cause is not one that it knows of."
     untried = " that was not lately refused" if situation.refused else ""

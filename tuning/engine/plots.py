@@ -25,7 +25,6 @@ class Plot(TypedDict):
     x_title: str
     x: list[float] | list[str]
     unit: str  # Of every curve: "ms", "%", "$", "/s" or "".
-    is_log: bool  # Whether the values span so much that they need a logarithmic axis.
     curves: list[Curve]
     marks: list[Mark]
 
@@ -51,7 +50,6 @@ def over_time(
         x_title="",
         x=list(times_s),
         unit=unit,
-        is_log=False,
         curves=list(curves),
         marks=list(marks),
     )
@@ -63,7 +61,6 @@ def over_categories(
     unit: str,
     *curves: Curve,
     x_title: str = "",
-    is_log: bool = False,
 ) -> Plot:
     return Plot(
         title=title,
@@ -71,7 +68,6 @@ def over_categories(
         x_title=x_title,
         x=list(names),
         unit=unit,
-        is_log=is_log,
         curves=list(curves),
         marks=[],
     )

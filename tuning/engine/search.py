@@ -34,7 +34,7 @@ def fewest_replicas(exam: Exam, settings: Sequence[Knobs], most: int) -> int | N
 
 
 def nearest_holding(exam: Exam, settings: Sequence[Knobs], now: Knobs, replicas: int) -> Knobs:
-    """Of the settings that hold: the fewest changes, then the most to spare, then the shortest wait."""
+    """Of those that hold: the fewest changes, then the most to spare, then the shortest wait."""
     by_distance: dict[int, list[Knobs]] = {}
     for knobs in settings:
         changed = differences(now, knobs)

@@ -12,7 +12,7 @@ from workers.scheduling.knobs import Knobs
 
 TRUSTED_ERROR = 0.35
 _FEWEST_REQUESTS = 100
-# Past this share of late requests a queue is overloaded, and its p99 tells only how long it has been.
+# Past this share of late requests a queue is overloaded: its p99 tells only for how long.
 _OVERLOADED = 0.2
 # An error in a p99 that is far below the SLO decides nothing.
 _SLO_SHARE = 0.5

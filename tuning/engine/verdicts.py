@@ -156,7 +156,8 @@ class _Case:
             if (new := past.expected(seen.new)).breached:
                 old = past.expected(seen.old)
                 if broken := new.breached - old.breached:
-                    return f"No harm was seen, but on earlier traffic it would break the SLO of {listed(sorted(broken))}."
+                    whose = listed(sorted(broken))
+                    return f"No harm was seen, but earlier traffic would break the SLO of {whose}."
         return None
 
     def gain(self) -> str:
@@ -218,7 +219,8 @@ class _Case:
     def _on_time(self, slug: str) -> str:
         tally, other = self.measured.tenants[slug], self._baseline.tenants.get(slug)
         against = f", against {percent(other.on_time_percent)} {self._otherwise}" if other else ""
-        return f"{slug} was {percent(tally.on_time_percent)} on time over {counted(tally.requests, 'request')}{against}"
+        requests = counted(tally.requests, "request")
+        return f"{slug} was {percent(tally.on_time_percent)} on time over {requests}{against}"
 
     @property
     def _otherwise(self) -> str:

@@ -88,7 +88,7 @@ def what_if(
     stretches = stretches_of(situation)
     if not stretches:
         raise Invalid(
-            f"A what-if takes {situation.min_requests:,} recorded requests. Send some traffic first."
+            f"A what-if takes {situation.min_requests:,} recorded requests. Send traffic first."
         )
     recorded = _affordable_part(situation, stretches[0], asked)
     before = predict(situation.twin, situation.knobs, recorded)
@@ -146,7 +146,8 @@ def _notes(
     notes = [f"From a replay of the busiest {recorded.span_ms / 1000:,.0f} s of recorded traffic."]
     if needed and needed > asked.knobs.max_replicas:
         notes.append(
-            f"With these knobs the SLOs take {counted(needed, 'replica')}, and the cap is {asked.knobs.max_replicas}."
+            f"With these knobs the SLOs take {counted(needed, 'replica')}, "
+            f"and the cap is {asked.knobs.max_replicas}."
         )
     if asked.knobs.max_batch > (largest := situation.twin.profile.largest_batch):
         notes.append(f"The profile ends at batches of {largest}: larger ones are a guess.")

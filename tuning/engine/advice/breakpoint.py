@@ -40,9 +40,7 @@ def breakpoint_of(pool: SizedPool) -> Breakpoint:
     holding = [b for b, outcome in zip(batches, outcomes, strict=True) if not outcome.breached]
     return Breakpoint(
         summary=f"On {on}, {_range(batches, holding)}{_saving(fewest)}.",
-        latency=plots.over_categories(
-            f"p99 on {on}", names, "ms", *curves, x_title="Max batch", is_log=True
-        ),
+        latency=plots.over_categories(f"p99 on {on}", names, "ms", *curves, x_title="Max batch"),
         replicas=plots.over_categories(
             "Replicas that hold the SLOs",
             names,

@@ -103,7 +103,7 @@ def _small_team(facts: Facts) -> Said:
         return None
     return (
         "batching",
-        f"A team of {rules.team_size:g} is better off with fewer parts, other things being equal.",
+        f"At equal cost, a team of {rules.team_size:g} is better off with fewer parts.",
     )
 
 

@@ -59,7 +59,8 @@ def timeout_too_long(pool: PoolSummary, rules: Thresholds) -> Finding | None:
     percents = (50, 95, 99, 100)
     return Finding(
         name="timeout-too-long",
-        summary=f"95% of batches form within {ms(p95_ms)}, far below the timeout of {ms(timeout_ms)}.",
+        summary=f"95% of batches form within {ms(p95_ms)}, "
+        f"far below the timeout of {ms(timeout_ms)}.",
         move=f"Cut the timeout to about {ms(enough_ms)}.",
         evidence={"formation_p95_ms": p95_ms, "timeout_ms": timeout_ms},
         plot=plots.over_categories(

@@ -37,7 +37,7 @@ def tail_divergence(pool: PoolSummary, rules: Thresholds) -> Finding | None:
         name="tail-divergence",
         summary=f"{slug}'s p99 climbed from {ms(earlier_ms)} to {ms(p99_ms)} "
         f"while its p50 stayed near {ms(p50_ms)}.",
-        move="Send batches earlier with the deadline policy or a shorter timeout, or isolate the tenant.",
+        move="Use the deadline policy or a shorter timeout, or isolate the tenant.",
         evidence={"tenant": slug, "p50_ms": p50_ms, "p99_earlier_ms": earlier_ms, "p99_ms": p99_ms},
         plot=plots.over_time(
             f"{slug}'s latency",

@@ -1,0 +1,116 @@
+import json
+from argparse import ArgumentParser
+from collections.abc import Callable
+from decimal import Decimal
+from pathlib import Path
+from typing import Any
+
+from controlplane.management import base
+from controlplane.reports.text import advice_text
+from tenants.errors import Invalid
+from tuning.engine.advice import Device, Question, advise
+from tuning.engine.situation import REPLICAS, Situation
+from tuning.engine.thresholds import Thresholds
+from tuning.files.arguments import named, named_file, number, positive
+from tuning.files.inputs import MOST_REPLICAS, Inputs, add_input_arguments, by_name, inputs_from
+from tuning.files.profiles import read_profile
+from tuning.files.text import read_bytes
+
+_USD = number(0, 1e9)
+_PLANNED_REQUESTS = 500_000
+
+
+class Command(base.Command):
+    help = "Say what to fix first, offline: batch, replicate, isolate or change the hardware."
+    needs_database = False
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        add_input_arguments(parser)
+        add = parser.add_argument_group("the comparison of strategies").add_argument
+        add(
+            "--device",
+            action="append",
+            default=[],
+            metavar="[NAME=]CSV",
+            help="another device's profile; repeats",
+        )
+        add(
+            "--price",
+            action="append",
+            default=[],
+            type=_of_device(_USD),
+            metavar="[NAME=]USD",
+            help="a device's price per hour; without a name, that of --profile's",
+        )
+        add(
+            "--memory-mib",
+            action="append",
+            default=[],
+            type=_of_device(positive),
+            metavar="[NAME=]N",
+            help="a device's memory",
+        )
+        add(
+            "--penalty",
+            action="append",
+            default=[],
+            type=named(_USD),
+            metavar="TENANT=USD",
+            help="owed for a month in which its SLO is missed",
+        )
+        add(
+            "--team-size",
+            type=number(1, 10_000),
+            default=Thresholds().team_size,
+            metavar="N",
+            help="people who run inference; default %(default)s",
+        )
+        add(
+            "--plan-only",
+            action="store_true",
+            help="skip the comparison, which takes most of the time",
+        )
+
+    def handle(self, **options: Any) -> None:
+        inputs = inputs_from(options)
+        advice = advise(_question(inputs, options), compare=not options["plan_only"])
+        advice["notes"] += inputs.notes
+        self.stdout.write(json.dumps(advice) if options["json"] else advice_text(advice))
+
+
+def _question(inputs: Inputs, options: dict[str, Any]) -> Question:
+    devices = _devices(inputs, options)
+    situation = Situation(
+        inputs.twin,
+        inputs.knobs,
+        inputs.arrivals,
+        movable=(REPLICAS, "max_batch", "batch_timeout_ms", "policy"),
+        most_replicas=MOST_REPLICAS,
+        memory_mib=devices[0].memory_mib,
+        min_requests=1,
+        stretch_requests=_PLANNED_REQUESTS,
+    )
+    penalties = by_name(options["penalty"], "--penalty", inputs.twin.promises)
+    penalties_usd = {slug: Decimal(str(usd)) for slug, usd in penalties.items()}
+    return Question(situation, devices, penalties_usd, Thresholds(team_size=options["team_size"]))
+
+
+def _devices(inputs: Inputs, options: dict[str, Any]) -> list[Device]:
+    own = Path(options["profile"]).stem
+    profiles = {own: inputs.twin.profile}
+    for given, path in map(named_file, options["device"]):
+        if (name := given or Path(path).stem) in profiles:
+            raise Invalid(f'Two devices are called "{name}". Name one with --device NAME={path}.')
+        read = read_profile(read_bytes(path), path)
+        profiles[name] = read.profile
+        inputs.notes.append(read.reading)
+    prices, memories = (
+        by_name(((name or own, value) for name, value in options[key]), flag, profiles, "device")
+        for key, flag in (("price", "--price"), ("memory_mib", "--memory-mib"))
+    )
+    usd = {name: Decimal(str(price)) for name, price in prices.items()}
+    return [Device(name, one, usd.get(name), memories.get(name)) for name, one in profiles.items()]
+
+
+def _of_device(parse: Callable[[str], float]) -> Callable[[str], tuple[str, float]]:
+    return lambda text: named(parse)(text) if "=" in text else ("", parse(text))

@@ -1,0 +1,58 @@
+import json
+from argparse import ArgumentParser
+from dataclasses import replace
+from typing import Any
+
+from controlplane.management import base
+from controlplane.reports.text import tallies_json, tallies_text
+from tenants.errors import Invalid
+from tuning.engine.replay import Replay
+from tuning.engine.sizing import Deployment
+from tuning.engine.words import counted
+from tuning.files.arguments import number
+from tuning.files.inputs import add_input_arguments, inputs_from
+
+
+class Command(base.Command):
+    help = "Replay traffic on the twin, offline, and print each tenant's latency."
+    needs_database = False
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        add_input_arguments(parser)
+        add = parser.add_argument_group("autoscaling; off unless a cap is given").add_argument
+        add(
+            "--max-replicas",
+            type=number(1, 1024, whole=True),
+            metavar="N",
+            help="the cap; --replicas is then the minimum",
+        )
+        add(
+            "--start-up-s",
+            type=number(0, 86_400),
+            default=0,
+            metavar="N",
+            help="how long a new replica takes to start",
+        )
+
+    def handle(self, **options: Any) -> None:
+        inputs = inputs_from(options)
+        least, cap = inputs.knobs.min_replicas, options["max_replicas"] or inputs.knobs.min_replicas
+        if cap < least:
+            raise Invalid(f"--max-replicas ({cap}) is below --replicas ({least}).")
+        replay = Replay(replace(inputs.twin, start_up_s=options["start_up_s"]), inputs.arrivals)
+        outcome = Deployment(replay, replace(inputs.knobs, max_replicas=cap), least).run(replay)
+        if options["json"]:
+            tenants = tallies_json(outcome.tenants, outcome.promises)
+            answer = {
+                "tenants": tenants,
+                "replicas": round(outcome.replicas, 3),
+                "notes": inputs.notes,
+            }
+            self.stdout.write(json.dumps(answer))
+            return
+        self.stdout.write(tallies_text(outcome.tenants, outcome.promises))
+        if cap > least:
+            self.stdout.write(
+                f"\nThe autoscaler held {counted(outcome.replicas, 'replica')} on average."
+            )
+        self.stdout.write("\n" + "\n".join(inputs.notes))

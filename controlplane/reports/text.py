@@ -1,0 +1,132 @@
+"""The twin's answers as text for a terminal."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from tuning.engine.advice.shapes import Advice, Option, Setting
+from tuning.engine.outcome import Promise, Tally
+from tuning.engine.words import counted, ms, percent
+
+_TENANTS_SHOWN = 10
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    """The first column to the left, the others to the right."""
+    lines = [header, *rows]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    return "\n".join(
+        "  ".join([line[0].ljust(widths[0]), *map(str.rjust, line[1:], widths[1:])]).rstrip()
+        for line in lines
+    )
+
+
+def tallies_json(tallies: Mapping[str, Tally], promises: Mapping[str, Promise]) -> dict[str, Any]:
+    """The `tenants` of `simulate --json`."""
+
+    def rounded(value: float | None) -> float | None:
+        return None if value is None else round(value, 6)
+
+    return {
+        slug: {
+            "requests": tally.requests,
+            "mean_ms": rounded(tally.mean_ms),
+            "p50_ms": rounded(tally.p50_ms),
+            "p99_ms": rounded(tally.p99_ms),
+            "slo_ms": promises[slug].slo_ms,
+            "on_time_percent": rounded(tally.on_time_percent),
+            "unanswered": tally.unanswered,
+            "holds": tally.holds(promises[slug]),
+        }
+        for slug, tally in tallies.items()
+    }
+
+
+def tallies_text(tallies: Mapping[str, Tally], promises: Mapping[str, Promise]) -> str:
+    rows = [
+        [
+            slug,
+            f"{tally.requests:,}",
+            *(
+                "-" if v is None else f"{v:,.1f}"
+                for v in (tally.mean_ms, tally.p50_ms, tally.p99_ms)
+            ),
+            f"{promises[slug].slo_ms:,.10g}",
+            percent(tally.on_time_percent),
+            "holds" if tally.holds(promises[slug]) else "missed",
+        ]
+        for slug, tally in tallies.items()
+    ]
+    return table(
+        ["Tenant", "Requests", "Mean ms", "p50 ms", "p99 ms", "SLO ms", "On time", "SLO"], rows
+    )
+
+
+def advice_text(advice: Advice) -> str:
+    steps = [f"  {number}. {summary}" for number, summary in enumerate(advice["step_summaries"], 1)]
+    target = [f"Target: {_setting(advice['target'])}."] if advice["target"] else []
+    sections = [[f"{advice['headline']} {advice['reason']}", *steps, *target]]
+    if advice["strategies"]:
+        sections.append([advice["comparison"], "", _strategies(advice["strategies"])])
+    if len(advice["options"]) > len(advice["strategies"]):
+        sections.append([_options(advice["options"])])
+    if advice["breakpoint"]:
+        sections.append([f"Breakpoint: {advice['breakpoint']['summary']}"])
+    if advice["rules"]:
+        rules = [
+            f"  {'agrees ' if rule['agrees'] else 'differs'}  {rule['points_to']:<11}  {rule['evidence']}"
+            for rule in advice["rules"]
+        ]
+        sections.append(["Rules of thumb, beside the twin:", *rules])
+    sections.append(advice["notes"])
+    return "\n\n".join("\n".join(lines) for lines in sections if lines)
+
+
+def _strategies(options: Sequence[Option]) -> str:
+    rows = [["Devices", *(f"{o['devices']} x {o['device']}" for o in options)]]
+    for label, key in (
+        ("Max batch", "max_batch"),
+        ("Timeout ms", "batch_timeout_ms"),
+        ("Policy", "policy"),
+    ):
+        rows.append(
+            [label, *(str(dict(o["setting"] or {}).get(key, "each its own")) for o in options)]
+        )
+    is_priced = options[0]["monthly_usd"] is not None
+    for slug in list(options[0]["tenants"])[:_TENANTS_SHOWN]:
+        tenants = [option["tenants"][slug] for option in options]
+        p99s = [
+            (ms(t["p99_ms"]) if t["p99_ms"] else "-") + ("" if t["holds"] else " (missed)")
+            for t in tenants
+        ]
+        rows.append([f"{slug}: p99", *p99s])
+        if is_priced:
+            rows.append([f"{slug}: a month", *(_usd(tenant["monthly_usd"]) for tenant in tenants)])
+    if is_priced:
+        rows.append(["SLO penalties", *(_usd(option["penalties_usd"]) for option in options)])
+        rows.append(["Total a month", *(_usd(option["monthly_usd"]) for option in options)])
+    return table(["", *(option["title"] for option in options)], rows)
+
+
+def _options(options: Sequence[Option]) -> str:
+    rows = [
+        [
+            o["title"],
+            o["device"],
+            str(o["devices"]),
+            "hold" if o["holds"] else "missed",
+            _usd(o["monthly_usd"]),
+        ]
+        for o in options
+    ]
+    return table(["Strategy", "Device", "Devices", "SLOs", "A month"], rows)
+
+
+def _setting(setting: Setting) -> str:
+    return (
+        f"max batch {setting['max_batch']}, timeout {setting['batch_timeout_ms']:g} ms, "
+        f"{counted(setting['replicas'], 'replica')}, policy {setting['policy']}"
+    )
+
+
+def _usd(amount: str | None) -> str:
+    return "-" if amount is None else f"${float(amount):,.2f}"
