@@ -16,7 +16,9 @@ class Attachment(models.Model):
     connection = models.JSONField(default=dict)
     # From the last connection test, each a `tuning.attaching.abilities.Ability`.
     abilities = models.JSONField(default=list)
-    tested_at = models.DateTimeField(default=timezone.now)
+    tested_at = models.DateTimeField(null=True)
+    # An imported trace: {tenant: {"gaps", "sizes"}}. Estimated arrivals take its shape.
+    trace = models.JSONField(default=dict)
 
     # The target's own: what it must remember between a write and its read-back or undoing.
     saved = models.JSONField(default=dict)
@@ -24,13 +26,21 @@ class Attachment(models.Model):
     # The watcher's. Drift is {knob: {"expected", "found", "seen_at"}}, until a person accepts it
     # or the knob is back at the expected value.
     drift = models.JSONField(default=dict)
+    replicas = models.PositiveIntegerField(null=True)
+    # Each `tuning.sources.tally.Shape` that the pool has had, oldest first.
+    shapes = models.JSONField(default=list)
     target_read_at = models.DateTimeField(null=True)
     target_error = models.TextField(blank=True)
     next_watch_at = models.DateTimeField(default=timezone.now)
 
-    # The reader's. Windows are final from `read_from` up to `read_until`.
-    read_from = models.DateTimeField()
-    read_until = models.DateTimeField()
+    # The reader's. Windows are final from `read_from` to `read_until`. Those from there to
+    # `fresh_until` are written again if late samples change them.
+    read_from = models.DateTimeField(null=True)
+    read_until = models.DateTimeField(null=True)
+    fresh_until = models.DateTimeField(null=True)
+    scrape_s = models.FloatField(default=15)
+    # {tenant: the deviation of its gaps between arrivals over their mean}.
+    burstiness = models.JSONField(default=dict)
     source_read_at = models.DateTimeField(null=True)
     source_error = models.TextField(blank=True)
     source_warnings = models.JSONField(default=list)

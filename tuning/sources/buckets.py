@@ -1,0 +1,40 @@
+"""What a histogram's counts say of latency. Inside a bucket, values are taken to lie evenly."""
+
+import math
+from collections.abc import Mapping
+
+from tenants.arithmetic.sketch import Sketch
+
+# Counts by a bucket's lower and upper bound, in milliseconds.
+Buckets = Mapping[tuple[float, float], int]
+
+_POINTS = 8
+
+
+def sketch_of(buckets: Buckets, phase: float = 0.5) -> Sketch:
+    """`phase`, from 0 to 1, places the few values of a bucket. Vary it from window to window."""
+    sketch = Sketch()
+    for (low, high), count in buckets.items():
+        points = min(count, _POINTS)
+        for i in range(points):
+            value = low if math.isinf(high) else low + (high - low) * (i + 1 - phase) / points
+            sketch.add(value, count * (i + 1) // points - count * i // points)
+    return sketch
+
+
+def within(buckets: Buckets, limit_ms: float, phase: float = 0.5) -> int:
+    """How many took at most `limit_ms`: exact when that is a bound. None past the last one do."""
+    total = 0
+    for (low, high), count in buckets.items():
+        if high <= limit_ms:
+            total += count
+        elif low < limit_ms:
+            total += min(count, int(count * (limit_ms - low) / (high - low) + phase))
+    return total
+
+
+def mean_ms(buckets: Buckets) -> float | None:
+    count = sum(buckets.values())
+    middles = (low if math.isinf(high) else (low + high) / 2 for low, high in buckets)
+    total = sum(middle * n for middle, n in zip(middles, buckets.values(), strict=True))
+    return total / count if count else None

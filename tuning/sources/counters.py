@@ -1,0 +1,138 @@
+"""Turn counters' raw samples into whole counts by window. Nothing is extrapolated, and a window's
+count does not depend on the range in which it was read."""
+
+import math
+import zlib
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import pairwise
+from statistics import median
+from typing import NamedTuple
+
+WINDOW_S = 10
+# The furthest back that a sample moves counts. What came in a longer silence is put in its end.
+REACH_S = 300
+# A step of more than this many scrape intervals has missed a scrape.
+MISSED = 1.5
+
+
+@dataclass(frozen=True)
+class Series:
+    labels: dict[str, str]
+    samples: list[tuple[float, float]]  # Seconds since the epoch, and the value.
+
+    @property
+    def key(self) -> tuple[tuple[str, str], ...]:
+        return tuple(sorted(self.labels.items()))
+
+
+class Step(NamedTuple):
+    """What a counter gained between two samples: one amount, or one for each bucket."""
+
+    start_s: float
+    end_s: float
+    amounts: tuple[float, ...]
+    restarted: bool = False
+
+
+@dataclass(frozen=True)
+class Counter:
+    """One series, or a histogram's buckets together."""
+
+    labels: dict[str, str]
+    bounds: tuple[float, ...]  # A plain counter has the one bound infinity.
+    steps: list[Step]
+
+    @property
+    def server(self) -> tuple[str, str]:
+        return server_of(self.labels)
+
+
+def server_of(labels: Mapping[str, str]) -> tuple[str, str]:
+    return labels.get("job", ""), labels.get("instance", "")
+
+
+def counters(series: Iterable[Series]) -> list[Counter]:
+    families: dict[tuple[tuple[str, str], ...], dict[float, dict[float, float]]] = defaultdict(dict)
+    for one in series:
+        family = families[tuple(pair for pair in one.key if pair[0] != "le")]
+        # Prometheus 3 respells le="1" as "1.0", so one bucket can be two series.
+        family.setdefault(_bound(one.labels), {}).update(one.samples)
+    return [
+        Counter(dict(key), bounds, steps)
+        for key, family in families.items()
+        for bounds, steps in _steps_by_bounds(family).items()
+    ]
+
+
+def spread(step: Step, salt: int) -> Iterator[tuple[int, list[int]]]:
+    """The step's amounts by window, evenly over its time, in whole numbers with the same sum."""
+    start_s = max(step.start_s, step.end_s - REACH_S)
+    # Each rounds at its own point, or all the ones and twos of a slow scrape would share a window.
+    phases = [(salt + step.end_s + i) * 0.6180339887 % 1 for i in range(len(step.amounts))]
+    given = [0] * len(step.amounts)
+    for window_s in windows(start_s, step.end_s):
+        share = min(1, (window_s + WINDOW_S - start_s) / (step.end_s - start_s))
+        due = [
+            min(round(amount), int(round(amount) * share + phase))
+            for amount, phase in zip(step.amounts, phases, strict=True)
+        ]
+        yield window_s, [now - before for now, before in zip(due, given, strict=True)]
+        given = due
+
+
+def salt_of(labels: Mapping[str, str]) -> int:
+    return zlib.crc32(repr(sorted(labels.items())).encode()) % 10_000
+
+
+def windows(start_s: float, end_s: float) -> range:
+    """The starts of the windows that this time touches."""
+    return range(floor_to_window(start_s), math.ceil(end_s), WINDOW_S)
+
+
+def floor_to_window(time_s: float) -> int:
+    return int(time_s // WINDOW_S * WINDOW_S)
+
+
+def scrape_interval_s(some: Iterable[Counter]) -> float | None:
+    lengths = [step.end_s - step.start_s for counter in some for step in counter.steps]
+    return median(lengths) if lengths else None
+
+
+def _bound(labels: Mapping[str, str]) -> float:
+    try:
+        return float(labels.get("le", "inf"))
+    except ValueError:
+        return math.inf
+
+
+def _steps_by_bounds(
+    family: Mapping[float, Mapping[float, float]],
+) -> dict[tuple[float, ...], list[Step]]:
+    """A new version of a server may have other buckets, so each step has its own."""
+    if math.inf not in family:
+        return {}
+    found = defaultdict(list)
+    every_bound = sorted(family)
+    for before_s, after_s in pairwise(sorted(family[math.inf])):
+        bounds = tuple(b for b in every_bound if after_s in family[b])
+        after = [family[b][after_s] for b in bounds]
+        # One bucket that fell shows that all of them started again.
+        restarted = any(
+            now < family[b].get(before_s, 0) for b, now in zip(bounds, after, strict=True)
+        )
+        if not restarted:
+            bounds = tuple(b for b in bounds if before_s in family[b])
+            after = [round(family[b][after_s], 6) - round(family[b][before_s], 6) for b in bounds]
+        found[bounds].append(Step(before_s, after_s, _by_bucket(after), restarted))
+    return found
+
+
+def _by_bucket(cumulative: Sequence[float]) -> tuple[float, ...]:
+    amounts, below = [], 0.0
+    for count in cumulative:
+        count = max(below, min(count, cumulative[-1]))
+        amounts.append(count - below)
+        below = count
+    return tuple(amounts)
