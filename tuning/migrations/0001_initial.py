@@ -93,6 +93,8 @@ class Migration(migrations.Migration):
                 ('predicted', models.JSONField(null=True)),
                 ('measured', models.JSONField(null=True)),
                 ('replayed', models.JSONField(null=True)),
+                ('twin', models.JSONField(null=True)),
+                ('opens_with', models.JSONField(null=True)),
                 ('needs_person', models.BooleanField(default=False)),
                 ('proposed_by', models.CharField(max_length=200)),
                 ('approved_by', models.CharField(blank=True, max_length=200)),
