@@ -1,5 +1,6 @@
 """What a person or the tuner can do to a change: propose, approve, reject and revert it."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from django.db import transaction
@@ -8,6 +9,7 @@ from tenants.access import TUNER, Actor, Role
 from tenants.errors import Conflict, Forbidden, Invalid, Refusal, unknown
 from tuning import applying, wording
 from tuning.controls import cooldown_left_s
+from tuning.engine.summaries import action
 from tuning.models import Change, Mode, Tuner, TuningSettings
 from tuning.states import ACTIVE, NEXT, State
 from tuning.targets.registry import target_of
@@ -19,8 +21,19 @@ _READ_ONLY = "This pool is in advise mode, which never writes a knob."
 
 
 @transaction.atomic
-def propose(pool: Pool, knob: str, to: Any, *, by: Actor, after: Change | None = None) -> Change:
-    """`after` makes it the next of a series. Raises Invalid for a value that cannot be set."""
+def propose(
+    pool: Pool,
+    knob: str,
+    to: Any,
+    *,
+    by: Actor,
+    after: Change | None = None,
+    details: Mapping[str, Any] | None = None,
+) -> Change:
+    """Raises Invalid for a value that cannot be set.
+
+    `after` makes it the next of a series. `details` are further fields, such as its prediction.
+    """
     by.require(Role.ADMIN if knob == "model" else Role.OPERATOR)
     pool = Pool.objects.select_for_update().get(pk=pool.pk)
     if pool.archived_at:
@@ -32,17 +45,20 @@ def propose(pool: Pool, knob: str, to: Any, *, by: Actor, after: Change | None =
     to = target.checked(knob, to, values | _set_by_series(after))
     if to == values[knob]:
         raise Invalid(f"{knob} already has that value.", "to")
-    change = Change.objects.create(
+    change = Change(
         pool=pool,
         knob=knob,
         from_value=values[knob],
         to_value=to,
-        summary=f"{wording.move(knob, values[knob], to)}.",
-        cautions=target.cautions(knob, to),
-        needs_person=by != TUNER,
+        summary=f"{action(knob, values[knob], to)}.",
+        needs_person=True,
         after=after,
         proposed_by=by.name,
     )
+    for name, value in (details or {}).items():
+        setattr(change, name, value)
+    change.cautions = [*target.cautions(knob, to), *change.cautions]
+    change.save()
     log(change, by=by)
     return change
 

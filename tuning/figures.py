@@ -10,6 +10,7 @@ class TenantFigures(TypedDict):
     p99_ms: float | None
     slo_ms: float
     slo_percentile: float
+    mean_ms: NotRequired[float | None]
     # A prediction's range.
     p99_low_ms: NotRequired[float]
     p99_high_ms: NotRequired[float]

@@ -31,6 +31,11 @@ class Change(models.Model):
     predicted = models.JSONField(null=True)
     measured = models.JSONField(null=True)
     replayed = models.JSONField(null=True)
+    # The twin that judges it, as calibrated before the change: its `profile`, `error` and
+    # `start_up_s`. Empty when there was no trusted one, and None until the first look.
+    twin = models.JSONField(null=True)
+    # The knobs of the pool that a change of placement opens, where the planner chose them.
+    opens_with = models.JSONField(null=True)
     # `auto` mode never approves it.
     needs_person = models.BooleanField(default=False)
     # In a series, the change that must have been applied first.

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
+from typing import Any
 
 from django.utils import timezone
 
@@ -18,8 +19,8 @@ def missing(slugs: Iterable[str]) -> list[str]:
     return sorted(set(slugs) - set(running))
 
 
-def open_missing(home: Pool) -> None:
-    """Each starts as a copy of `home`, profile and price too, with one tenant and one replica."""
+def open_missing(home: Pool, chosen: dict[str, Any] | None) -> None:
+    """Each starts as a copy of `home`, profile and price too, with one tenant."""
     wanted = missing(routed_to(home.setting))
     knobs = replace(
         home.setting, placement={}, tenant_timeouts_ms={}, fallback_pool=None, min_replicas=1
@@ -28,7 +29,7 @@ def open_missing(home: Pool) -> None:
         slug = dedicated_slug(home.slug, tenant.slug)
         if slug not in wanted:
             continue
-        fields = {"model": home.model, "knobs": knobs.to_json(), "archived_at": None}
+        fields = {"model": home.model, "knobs": chosen or knobs.to_json(), "archived_at": None}
         pool, _ = Pool.objects.update_or_create(slug=slug, defaults=fields | {"opened_for": home})
         pool.tenants.set([tenant])
         Tuner.objects.update_or_create(pool=pool, defaults=tuning_fields(home))

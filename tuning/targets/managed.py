@@ -9,6 +9,7 @@ from django.db import transaction
 from django.db.models import Max
 from django.utils import timezone
 
+from tuning.measuring import Past, window_start
 from tuning.models import Change
 from tuning.targets import dedicated
 from tuning.targets.base import Live, Target, TargetError
@@ -60,9 +61,10 @@ class ManagedTarget(Target):
         else:
             pool.knobs = pool.setting.to_json() | {change.knob: value}
         pool.revision += 1
-        pool.save(update_fields=["model", "knobs", "revision"])
+        pool.twin_replicas = None  # It was worked out for the old value.
+        pool.save(update_fields=["model", "knobs", "revision", "twin_replicas"])
         if change.knob == "placement":
-            dedicated.open_missing(pool)
+            dedicated.open_missing(pool, change.opens_with)
 
     def live(self, change: Change, value: Any) -> Live | None:
         status = PoolStatus.objects.filter(pool=self.pool).first()
@@ -124,7 +126,7 @@ class ManagedTarget(Target):
             )
             peak = max(recent.aggregate(n=Max("replicas"))["n"] or 0, status.wanted_replicas)
             lower_cap = min(change.from_value, change.to_value)
-            if peak < lower_cap or (peak == lower_cap and not _was_in_breach(change)):
+            if peak < lower_cap or (peak == lower_cap and not _is_in_breach(self.pool)):
                 return f"It has no effect on serving: the pool has needed at most {peak} replicas."
         return ""
 
@@ -134,6 +136,7 @@ def _waits_ms(knobs: Knobs) -> list[float]:
     return [max(timeout, knobs.timeout_floor_ms) for timeout in timeouts]
 
 
-def _was_in_breach(change: Change) -> bool:
-    tenants = change.before["tenants"].values() if change.before else []
-    return any((t["on_time_percent"] or 0) < t["slo_percentile"] for t in tenants if t["requests"])
+def _is_in_breach(pool: Pool) -> bool:
+    past, now = Past.of(pool), timezone.now()
+    recent = past.period(window_start(now - _CAP_LOOKBACK), now, with_arrivals=False)
+    return bool(past.outcome(recent).breached)

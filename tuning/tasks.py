@@ -1,0 +1,79 @@
+"""The loop, as Celery beat drives it. Each task starts from the database, and can run twice."""
+
+from itertools import groupby
+
+from django.db import transaction
+
+from tenants.access import TUNER
+from tuning import applying, proposing, studies, verifying
+from tuning.attaching import tasks as attaching
+from tuning.models import Change, Tuner
+from tuning.review import review
+from tuning.states import ACTIVE, State
+from tuning.survey import Survey
+from tuning.transitions import lock, move
+from tuning.turns import take_turns
+from workers.models import Pool
+from workers.periodic import periodic
+
+__all__ = ["attaching"]
+
+
+@periodic(1)
+def advance_changes() -> None:
+    for change in Change.objects.filter(state__in=ACTIVE).select_related("pool"):
+        if change.pool.archived_at:
+            _abandon(change)
+        else:
+            applying.advance(change)
+
+
+@periodic(2)
+def expire_proposals() -> None:
+    for change in Change.objects.filter(state=State.PROPOSED):
+        applying.expire_if_stale(change)
+
+
+@periodic(1)
+def verify_changes() -> None:
+    take_turns("next_verdict_at", _verify)
+
+
+@periodic(1, "work")
+def review_pools() -> None:
+    take_turns("next_review_at", _review)
+
+
+@periodic(1, "work")
+def predict_proposals() -> None:
+    states = (State.PROPOSED, State.APPLYING)
+    bare = Change.objects.filter(state__in=states, before__isnull=True).order_by("pool", "pk")
+    for pool, changes in groupby(bare.select_related("pool"), lambda change: change.pool):
+        survey = Survey(pool)
+        for change in changes:
+            proposing.add_prediction(survey, change)
+
+
+@periodic(1, "work")
+def answer_studies() -> None:
+    studies.answer_next()
+
+
+def _verify(pool: Pool) -> float:
+    change = verifying.watched_change(pool)
+    if change:
+        verifying.verify(change)
+    return 2 if change and change.state == State.OBSERVING else 5
+
+
+def _review(pool: Pool) -> float:
+    review(pool)
+    return min(max(Tuner.of(pool).observe_s / 10, 3), 60)
+
+
+@transaction.atomic
+def _abandon(change: Change) -> None:
+    lock(change)
+    if change.state in ACTIVE:
+        end = State.INCONCLUSIVE if change.state == State.OBSERVING else State.FAILED
+        move(change, end, by=TUNER, reason="Its pool was archived.")

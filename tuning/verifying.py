@@ -1,0 +1,225 @@
+"""Judge an applied change on what followed it, and act on the verdict."""
+
+from dataclasses import replace
+from datetime import UTC, datetime, timedelta
+from typing import Any
+
+from django.db import transaction
+from django.utils import timezone
+
+from tenants.access import TUNER
+from tenants.errors import Conflict
+from tuning import changes
+from tuning.engine.means import judge_on_means
+from tuning.engine.twin import Twin
+from tuning.engine.verdicts import Decision, Observation, Period, Verdict, guard, judge
+from tuning.measuring import (
+    MOST_ARRIVALS,
+    WINDOW,
+    Past,
+    complete_until,
+    has_only_means,
+    next_window_start,
+    window_start,
+)
+from tuning.models import Change, Tuner
+from tuning.states import State
+from tuning.targets.registry import target_of
+from tuning.transitions import lock, move
+from tuning.twins import RECENT, checked_twin, settling_time, steady_since
+from workers.billing.prices import price_of
+from workers.models import Pool, StoredProfile
+from workers.placement import routed_to
+from workers.profiles import stored_profile_of
+from workers.scheduling.knobs import Knobs
+from workers.scheduling.profile import Profile
+
+# For the last requests' figures to be written before a change is called inconclusive.
+_LAST_FIGURES = timedelta(seconds=5)
+_STALE_AFTER = timedelta(minutes=5)
+_ENDS = {Decision.KEEP: State.KEPT, Decision.INCONCLUSIVE: State.INCONCLUSIVE}
+
+
+def watched_change(pool: Pool) -> Change | None:
+    """The last change with an effect: it is judged, and then guarded until the next one."""
+    last = pool.changes.exclude(observed_from=None).order_by("-observed_from").first()
+    if not last or last.state not in (State.OBSERVING, State.KEPT, State.INCONCLUSIVE):
+        return None
+    undone_since = pool.changes.filter(rolled_back_at__gt=last.observed_from).exists()
+    is_live = target_of(pool).values().get(last.knob) == last.to_value
+    return last if last.state == State.OBSERVING or (is_live and not undone_since) else None
+
+
+def verify(change: Change) -> None:
+    case = _Case(change)
+    if change.state == State.OBSERVING:
+        _conclude(change, *case.judged())
+    elif verdict := case.guarded():
+        _conclude(change, verdict, {})
+
+
+class _Case:
+    def __init__(self, change: Change) -> None:
+        assert change.applied_at and change.observed_from
+        self.change, pool = change, change.pool
+        self.tuner, self.now = Tuner.of(pool), timezone.now()
+        self.past = Past.of(pool, *_other_pools(change))
+        target = target_of(pool)
+        self.new = target.as_twin()
+        self.old = (
+            self.new if change.knob == "model" else target.as_twin({change.knob: change.from_value})
+        )
+        self.before_end = window_start(change.applied_at)
+        self.before_start = steady_since(pool, self.before_end, before=change)
+        self.began = change.observed_from + settling_time(pool)
+        # Only where the gateway cut its windows can a part of one be used.
+        is_cut = pool.is_managed and change.knob not in ("model", "min_replicas", "placement")
+        self.start = self.began if is_cut else next_window_start(self.began)
+        self.end = self.now if pool.is_managed else complete_until(pool)
+
+    def judged(self) -> tuple[Verdict, dict[str, Any]]:
+        """The verdict, and the figures to store beside it."""
+        tuner = self.tuner
+        whole = self.past.period(self.start, self.end, with_arrivals=False)
+        requests = sum(tally.requests for tally in whole.tenants.values())
+        observed_until = self.start + timedelta(seconds=tuner.observe_s)
+        deadline = (
+            max(observed_until, self.began + timedelta(seconds=tuner.cooldown_s)) + _LAST_FIGURES
+        )
+        is_observed = self.end >= observed_until
+        observation = replace(
+            self._observation(self.start),
+            history=self.past.extremes() if is_observed else (),
+            # A replay may cover only the newest part of what was seen.
+            min_requests=min(tuner.min_requests, 1000)
+            if requests >= tuner.min_requests
+            else tuner.min_requests,
+            is_observed=is_observed,
+            is_out_of_time=self.end >= deadline or self.now >= deadline + _STALE_AFTER,
+        )
+        verdict = (judge_on_means if has_only_means(whole) else judge)(observation)
+        verdict = self._doubting_the_rest(verdict, observation, whole)
+        figures: dict[str, Any] = {"measured": self.past.figures(whole)}
+        if observation.before.tenants:
+            figures["before"] = self.past.figures(observation.before)
+        if verdict.replayed:
+            figures["replayed"] = verdict.replayed.figures(price_of(self.change.pool))
+        return verdict, figures
+
+    def guarded(self) -> Verdict | None:
+        """Only on a replay: long after a change, "the time before" says more of the traffic."""
+        start = max(next_window_start(self.start), window_start(self.end - RECENT))
+        recent = self.past.period(start, self.end, with_arrivals=False)
+        if not self.change.twin or has_only_means(recent) or not self.past.outcome(recent).breached:
+            return None
+        return guard(self._observation(start))
+
+    def _observation(self, start: datetime) -> Observation:
+        before = self.past.period(self.before_start, self.before_end)
+        after = self.past.period(start, self.end)
+        if after.arrivals and len(after.arrivals) >= MOST_ARRIVALS:
+            first = datetime.fromtimestamp(after.arrivals.times_ms[0] / 1000, UTC)
+            newest = max(start, window_start(min(first, self.end - WINDOW)))
+            after = replace(
+                after, tenants=self.past.period(newest, self.end, with_arrivals=False).tenants
+            )
+        return Observation(
+            self.past.promises, self.old, self.new, before, after, self._twin(before)
+        )
+
+    def _doubting_the_rest(self, verdict: Verdict, seen: Observation, whole: Period) -> Verdict:
+        """A good last stretch does not keep a change under which an SLO that held was missed."""
+        excused = self.past.outcome(seen.before).breached | self.past.outcome(seen.after).breached
+        broken = sorted(self.past.outcome(whole).breached - excused)
+        if verdict.decision != Decision.KEEP or not broken:
+            return verdict
+        reason = f"Every SLO holds now, but {broken[0]} missed its own over the whole observation."
+        decision = Decision.INCONCLUSIVE if seen.is_out_of_time else Decision.WAIT
+        return Verdict(decision, reason, verdict.replayed)
+
+    def _twin(self, before: Period) -> Twin | None:
+        """Calibrated once, on the time before the change. The time after would hide its harm."""
+        change = self.change
+        if change.twin is None:
+            change.twin = self._calibrate(before)
+            change.save(update_fields=["twin"])
+        if not change.twin:
+            return None
+        return Twin(
+            Profile.from_json(change.twin["profile"]),
+            self.past.promises,
+            start_up_s=change.twin["start_up_s"],
+            sizes_autoscaler=change.pool.is_managed,
+            error=change.twin["error"],
+        )
+
+    def _calibrate(self, before: Period) -> dict[str, Any]:
+        if not (stored := self._profile_before()):
+            return {}
+        checked = checked_twin(
+            self.past, stored, self.old, before, self.before_start, self.before_end
+        )
+        # With too little traffic between two changes to check on, the tuner's last check stands.
+        unchecked = checked.check.error is None
+        if not (checked.check.is_trusted or (unchecked and self.tuner.twin_trusted)):
+            return {}
+        twin = checked.twin
+        return {
+            "profile": twin.profile.to_json(),
+            "error": twin.error,
+            "start_up_s": twin.start_up_s,
+        }
+
+    def _profile_before(self) -> StoredProfile | None:
+        change, pool = self.change, self.change.pool
+        if change.knob == "model":
+            pool = Pool(pk=pool.pk, model=change.from_value)
+        return stored_profile_of(pool)
+
+
+def _other_pools(change: Change) -> list[Pool]:
+    """A tenant that was moved is judged where it went."""
+    if change.knob != "placement":
+        return []
+    slugs = routed_to(Knobs(placement=change.from_value)) | routed_to(
+        Knobs(placement=change.to_value)
+    )
+    return list(Pool.objects.filter(slug__in=slugs).exclude(pk=change.pool_id))
+
+
+@transaction.atomic
+def _conclude(change: Change, verdict: Verdict, figures: dict[str, Any]) -> None:
+    state = change.state
+    lock(change)
+    if change.state != state:
+        return
+    Change.objects.filter(pk=change.pk).update(**figures)
+    if verdict.decision == Decision.WAIT:
+        Change.objects.filter(pk=change.pk).update(reason=verdict.reason)
+    elif verdict.decision != Decision.ROLL_BACK:
+        move(change, _ENDS[verdict.decision], by=TUNER, reason=verdict.reason)
+    elif state == State.OBSERVING or not _has_successor(change):
+        _roll_back(change, verdict.reason)
+    if change.state != state:
+        Tuner.objects.filter(pool=change.pool).update(next_review_at=timezone.now())
+
+
+def _has_successor(change: Change) -> bool:
+    return (
+        change.pool.changes.filter(applied_at__gt=change.applied_at)
+        .exclude(state=State.KEPT, observed_from=None)
+        .exists()
+    )
+
+
+def _roll_back(change: Change, reason: str) -> None:
+    try:
+        changes.revert(change, by=TUNER, reason=reason)
+    except Conflict as refusal:
+        if change.state == State.OBSERVING:
+            move(
+                change,
+                State.INCONCLUSIVE,
+                by=TUNER,
+                reason=f"{reason} It was not rolled back: {refusal}",
+            )
