@@ -23,6 +23,11 @@ def open_home() -> Path:
     return home
 
 
+def demo_home() -> Path:
+    """Where the demo keeps its state when BATCHWRIGHT_HOME is not set."""
+    return user_data_path("batchwright-demo").resolve()
+
+
 def kept_secret(path: Path) -> str:
     """The secret in `path`, made on first use. Processes that start together get the same one."""
     if not path.exists():

@@ -1,5 +1,6 @@
 """Turn a command line into a command."""
 
+import os
 import sys
 from importlib.metadata import version
 
@@ -7,11 +8,15 @@ import django
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management import execute_from_command_line, get_commands, load_command_class
 
+from controlplane.home import demo_home
+
 
 def run(arguments: list[str]) -> None:
     if arguments == ["--version"]:
         print(version("batchwright"))
         return
+    if arguments[:1] == ["demo"] and not os.environ.get("BATCHWRIGHT_HOME"):
+        os.environ["BATCHWRIGHT_HOME"] = str(demo_home())
     try:
         django.setup()
     except ImproperlyConfigured as error:

@@ -1,7 +1,8 @@
 """Tell the person at the terminal what replicas and changes are doing."""
 
+from datetime import datetime
+
 from django.db.models import Max, Q
-from django.utils import timezone
 
 from tenants.models import AuditEntry
 from tuning.models import Change
@@ -9,9 +10,9 @@ from workers.models import Replica
 
 
 class Progress:
-    def __init__(self, web_url: str) -> None:
+    def __init__(self, web_url: str, since: datetime) -> None:
         self._web_url = web_url
-        self._since = timezone.now()
+        self._since = since
         self._told: dict[int, str] = {}
         self._last_entry = AuditEntry.objects.aggregate(last=Max("id"))["last"] or 0
 

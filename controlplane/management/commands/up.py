@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 from django.conf import settings
 from django.db import OperationalError
+from django.utils import timezone
 
 from controlplane.management import base
 from controlplane.processes import addresses
@@ -45,7 +46,8 @@ class Command(base.Command):
         last = [["worker", "--queue", "control"], ["worker", "--queue", "work"]]
         with claim_home(gateway_url):
             self.prepare(**options)
-            progress = Progress(web_url)
+            self.started_at = timezone.now()
+            progress = Progress(web_url, self.started_at)
             self.say("Starting...")
             with children(
                 first, last, environment={"BATCHWRIGHT_GATEWAY_URL": gateway_url}
@@ -54,7 +56,7 @@ class Command(base.Command):
                     _keep_running(ours)
                 if not stop.is_set():
                     self._welcome(web_url, gateway_url)
-                    with self.alongside(gateway_url):
+                    with self.alongside(gateway_url, stop):
                         self._watch(ours, progress, stop)
                 self.say("Stopping...")
 
@@ -62,7 +64,7 @@ class Command(base.Command):
         """For `demo`: runs before any process starts."""
 
     @contextmanager
-    def alongside(self, gateway_url: str) -> Iterator[None]:
+    def alongside(self, gateway_url: str, stop: threading.Event) -> Iterator[None]:
         """For `demo`: spans the time in which the servers answer."""
         yield
 

@@ -1,0 +1,153 @@
+import threading
+from argparse import ArgumentParser
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from datetime import timedelta
+from random import Random
+from typing import Any
+
+from django.conf import settings
+from django.db import connection, transaction
+
+from controlplane.declared import save_pool
+from controlplane.home import demo_home
+from controlplane.load import story
+from controlplane.load.keys import KEY_DELAY_S, borrowed_keys
+from controlplane.load.sender import Sender
+from controlplane.load.texts import text_of
+from controlplane.management.commands import up
+from tenants.access import CONSOLE
+from tenants.actions import create_tenant, update_tenant
+from tenants.errors import Conflict, Invalid
+from tenants.models import Tenant
+from tuning.engine.arrivals import Arrivals
+from tuning.files.arguments import add_trace_arguments, arrivals_from
+from workers.billing.prices import set_pool_price
+from workers.models import Pool, Replica, TenantWindow
+from workers.profiles import profile_of
+from workers.scheduling.profile import Profile
+
+POOL = "demo"
+MODEL = {
+    "runtime": "transformers",
+    "name": "sentence-transformers/all-MiniLM-L6-v2",
+    "task": "embeddings",
+}
+EXAMPLE_USD_PER_HOUR = "0.526"
+TUNING = {"cooldown_s": 90, "observe_s": 30, "min_requests": 1000}
+_KEY_LIFETIME = timedelta(days=30)
+
+
+class Command(up.Command):
+    help = "Run Batchwright with a real model, a badly tuned pool, and traffic."
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        super().add_arguments(parser)
+        add_trace_arguments(parser)
+        parser.set_defaults(speed=None)
+        parser.add_argument(
+            "--mode",
+            choices=["approve", "auto"],
+            default="approve",
+            help="whether the tuner waits for your click (default: %(default)s)",
+        )
+
+    def prepare(self, mode: str, speed: float | None, **options: Any) -> None:
+        self._speed, self._trace = speed, None
+        if options["trace"] or options["mix"]:
+            self._trace, readings = arrivals_from(options | {"speed": 1}, with_sizes=False)
+            self.say("\n".join(readings))
+        is_new = _declare(self._trace.tenants if self._trace else story.TENANTS, mode)
+        if not is_new:
+            self.say(f"The demo goes on where it stopped. To start over, delete {settings.HOME}")
+
+    def login_line(self) -> str:
+        # The demo's own home has no login worth keeping, and its password is not stored.
+        return self.new_login() if demo_home() == settings.HOME else super().login_line()
+
+    @contextmanager
+    def alongside(self, gateway_url: str, stop: threading.Event) -> Iterator[None]:
+        self._failure: str | None = None
+        traffic = threading.Thread(target=self._run_traffic, args=(gateway_url, stop))
+        traffic.start()
+        try:
+            yield
+        finally:
+            stop.set()
+            traffic.join()
+        if self._failure:
+            raise Conflict(self._failure)
+
+    def _run_traffic(self, gateway_url: str, stop: threading.Event) -> None:
+        self._failure = "The demo's traffic failed. Its error is above."
+        try:
+            pool = Pool.objects.get(slug=POOL)
+            if profile := self._wait_for_replica(pool, stop):
+                self._send(pool, self._arrivals(pool, profile), gateway_url, stop)
+            self._failure = None
+        except Conflict as error:
+            self._failure = str(error)
+        finally:
+            connection.close()
+            stop.set()
+
+    def _wait_for_replica(self, pool: Pool, stop: threading.Event) -> Profile | None:
+        ours = pool.replicas.filter(started_at__gte=self.started_at)
+        while not stop.wait(0.5):
+            if ours.filter(state=Replica.State.READY).exists() and (profile := profile_of(pool)):
+                return profile
+            if failed := ours.filter(state=Replica.State.FAILED).first():
+                raise Conflict(f"The demo's model did not load. {failed.detail}")
+        return None
+
+    def _arrivals(self, pool: Pool, profile: Profile) -> Arrivals:
+        if self._trace:
+            speed = self._speed or story.suited_speed(profile, self._trace)
+            self.say(f"Replaying the trace at {speed:.3g} times its speed.")
+            arrivals = story.with_text_sizes(self._trace.faster(speed))
+        else:
+            arrivals = story.with_text_sizes(story.mix(profile).faster(self._speed or 1))
+        slos_ms = story.slos_ms(profile, arrivals)
+        for tenant in pool.tenants.all():
+            if not TenantWindow.objects.filter(tenant=tenant).exists():
+                update_tenant(tenant, {"slo": {"latency_ms": slos_ms[tenant.slug]}}, by=CONSOLE)
+        return arrivals
+
+    def _send(
+        self, pool: Pool, arrivals: Arrivals, gateway_url: str, stop: threading.Event
+    ) -> None:
+        tenants, random = list(pool.tenants.all()), Random(0)
+        rate_per_s = 1000 * len(arrivals) / (arrivals.span_ms or 1000)
+        slos = ", ".join(f"{tenant} (SLO {tenant.slo_latency_ms:g} ms)" for tenant in tenants)
+        with borrowed_keys(tenants, "demo", _KEY_LIFETIME) as keys:
+            stop.wait(KEY_DELAY_S)
+            self.say(f"Sending {rate_per_s:,.0f} requests/s as {slos}. The tuner is watching.")
+            sender = Sender(gateway_url, POOL, keys, lambda tokens: text_of(tokens, random))
+            sender.send(story.looped(arrivals), stop)
+
+
+@transaction.atomic
+def _declare(slugs: Sequence[str], mode: str) -> bool:
+    """Make the pool and its tenants, or find them from an earlier run. True when the pool is new."""
+    pool = Pool.objects.filter(slug=POOL).first()
+    known = Tenant.objects.filter(slug__in=slugs)
+    not_ours = known.exclude(keys__name="demo").exclude(pools=pool) if pool else known
+    if not_ours.exists() or (pool and not pool.prices.filter(is_example=True).exists()):
+        raise Conflict(
+            f'{settings.HOME} already has its own "{not_ours.first() or pool}". '
+            "Unset BATCHWRIGHT_HOME, and the demo uses a folder of its own."
+        )
+    for slug in sorted(set(slugs) - {tenant.slug for tenant in known}):
+        try:
+            # Its real SLO is set once the profile shows what this machine can do.
+            create_tenant({"slug": slug, "slo": {"latency_ms": 1000}}, by=CONSOLE)
+        except Invalid as error:
+            raise Invalid(f"A tenant's {error} Name it with --trace TENANT=FILE.") from error
+    fields = {"tenants": list(slugs), "tuning": {"mode": mode}}
+    if pool:
+        save_pool(pool, fields, by=CONSOLE)
+        return False
+    fields |= {"slug": POOL, "model": MODEL, "knobs": story.START.to_json()}
+    pool = save_pool(None, fields | {"tuning": TUNING | {"mode": mode}}, by=CONSOLE)
+    set_pool_price(pool, EXAMPLE_USD_PER_HOUR, by=CONSOLE, is_example=True)
+    return True
