@@ -212,7 +212,7 @@ class Dispatcher:
             replica.batch, replica.sent_ms = batch, now_ms
 
     def _fail(self, batch: list[Item], rejection: Rejection | None, device_us: float) -> None:
-        """With no rejection, run the batch again in halves, so that an input at fault ends alone."""
+        """With no rejection, run it again in halves, so that an input at fault ends alone."""
         self._outcomes.charge(batch, device_us, device_us, is_retried=rejection is None)
         if rejection:
             outcome = "refused" if rejection.code == "input_refused" else "failed"

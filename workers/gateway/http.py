@@ -250,7 +250,8 @@ class Connection(asyncio.Protocol):
             self._is_refused = True
             self._transport.close()
         elif not self._transport.is_closing() and self._transport.can_write_eof():
-            self._transport.write_eof()  # Closing with input unread would reset, and lose the answer.
+            # Closing with input unread would reset the connection, and lose the answer.
+            self._transport.write_eof()
 
     def _regulate(self) -> None:
         """Read no more from a caller that is ahead of its answers, or does not read them."""

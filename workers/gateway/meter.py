@@ -10,6 +10,7 @@ from time import time
 
 from tenants.arithmetic.sketch import Sketch
 from workers.gateway.accounts import Account
+from workers.gateway.rejections import Rejection
 from workers.models import WINDOW_S
 
 # What a request that gets no output is counted as.
