@@ -10,7 +10,7 @@ from pathlib import Path
 
 import psutil
 
-_CONTAINER_LIMIT = Path("/sys/fs/cgroup/memory.max")
+_CONTAINER = Path("/sys/fs/cgroup")
 
 
 @dataclass(frozen=True)
@@ -20,6 +20,8 @@ class Device:
     memory_mib: float
     # The CUDA_VISIBLE_DEVICES that shows a replica this device and no other.
     visible_as: str = ""
+    # How many replicas it can run at once at the speed of their profile.
+    parallel_replicas: int = 1
 
     @property
     def is_gpu(self) -> bool:
@@ -29,7 +31,8 @@ class Device:
 def find_devices(threads: int, cpu_memory_mib: int | None) -> list[Device]:
     """The GPUs that torch can use or, with none, the CPU."""
     device_type = "cpu" if threads == 1 else f"cpu-{threads}-threads"
-    return _gpus() or [Device("cpu", device_type, cpu_memory_mib or _host_memory_mib())]
+    memory_mib, parallel = cpu_memory_mib or _host_memory_mib(), max(1, _cores() // threads)
+    return _gpus() or [Device("cpu", device_type, memory_mib, parallel_replicas=parallel)]
 
 
 def _gpus() -> list[Device]:
@@ -50,6 +53,16 @@ def gpus_of(listed: list[tuple[str, float]], visible: str | None) -> list[Device
 
 
 def _host_memory_mib() -> float:
-    total = psutil.virtual_memory().total
-    limit = _CONTAINER_LIMIT.read_text().strip() if _CONTAINER_LIMIT.exists() else ""
-    return round(min(total, int(limit) if limit.isdecimal() else total) / 2**20)
+    return round(min([psutil.virtual_memory().total, *_container_limit("memory.max")]) / 2**20)
+
+
+def _cores() -> int:
+    usable = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+    limit = _container_limit("cpu.max")
+    return min(usable, limit[0] // limit[1]) if limit else usable
+
+
+def _container_limit(name: str) -> list[int]:
+    """The numbers in a control group's file. Empty when it sets no limit."""
+    words = (_CONTAINER / name).read_text().split() if (_CONTAINER / name).exists() else []
+    return [int(word) for word in words] if all(word.isdecimal() for word in words) else []
