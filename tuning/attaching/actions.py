@@ -21,11 +21,13 @@ from tuning.engine.arrivals import Arrivals
 from tuning.models import Attachment, Mode, Tuner
 from tuning.sources.estimates import UNATTRIBUTED, trace_patterns
 from tuning.sources.reader import history_start_s
+from tuning.sources.storing import device_type_of
 from tuning.states import ACTIVE
-from workers.actions import update_pool
+from workers.actions import import_profile, update_pool
 from workers.billing.prices import set_pool_price
 from workers.history.tiers import moment
 from workers.models import Pool, RollupState
+from workers.scheduling.profile import Profile
 
 
 def _tenants(value: Any) -> list[Tenant]:
@@ -43,33 +45,35 @@ _FIELDS: dict[str, check.Check] = {
 _SAME_TARGET = {*ACCESS_FIELDS, "ready_timeout_s", "by_hand_timeout_s", "signing_secret"}
 
 
-def try_connection(fields: Mapping[str, Any], *, by: Actor, pool: Pool | None = None) -> Inspection:
+def try_connection(
+    fields: Mapping[str, Any], *, by: Actor, pool: Pool | None = None, has_profile: bool = False
+) -> Inspection:
     """Test a new pool's fields, or edits of `pool`, and store nothing. Use it in no transaction."""
     by.require(Role.ADMIN)
     given = check.checked(fields, _FIELDS, required=() if pool else ["attach"])
     tenants = given.get("tenants", list(pool.tenants.all()) if pool else [])
     stored = attach_fields(attachment_of(pool).pool) if pool else None
-    return inspect(checked_block(given.get("attach", {}), _slugs(tenants), stored), tenants, pool)
+    block = checked_block(given.get("attach", {}), _slugs(tenants), stored)
+    return inspect(block, tenants, pool, has_profile=has_profile)
 
 
-def attach(
-    fields: Mapping[str, Any], *, by: Actor, pool: Pool | None = None
-) -> tuple[Pool, Inspection]:
-    """Test the connection, and if it holds create the pool, or edit `pool`."""
-    inspection = try_connection(fields, by=by, pool=pool)
+@transaction.atomic
+def save_tested(
+    fields: Mapping[str, Any], inspection: Inspection, *, by: Actor, pool: Pool | None = None
+) -> Pool:
+    """Create the pool, or edit `pool`, from fields that passed `try_connection`."""
     if inspection.problems:
         raise inspection.problems[0]
-    with transaction.atomic():
-        if pool:
-            update_pool(pool, {k: v for k, v in fields.items() if k != "attach"}, by=by)
-            update_attachment(pool, fields.get("attach", {}), by=by)
-        else:
-            pool = create_attached_pool(fields, by=by)
-            assert inspection.reading
-            Attachment.objects.filter(pool=pool).update(saved=inspection.reading.facts)
-            note_reading(pool, inspection.reading)
-        _note_test(pool, inspection)
-    return Pool.objects.get(pk=pool.pk), inspection
+    if pool:
+        update_pool(pool, {k: v for k, v in fields.items() if k != "attach"}, by=by)
+        update_attachment(pool, fields.get("attach", {}), by=by)
+    else:
+        pool = create_attached_pool(fields, by=by)
+        assert inspection.reading
+        Attachment.objects.filter(pool=pool).update(saved=inspection.reading.facts)
+        note_reading(pool, inspection.reading)
+    _note_test(pool, inspection)
+    return Pool.objects.get(pk=pool.pk)
 
 
 @transaction.atomic
@@ -143,16 +147,19 @@ def read_again(pool: Pool, *, by: Actor) -> None:
 
 
 @transaction.atomic
-def import_trace(pool: Pool, arrivals: Arrivals, *, by: Actor) -> None:
-    """The twin's arrivals take these gaps and sizes, at the measured rates. Empty ends that."""
+def import_files(pool: Pool, profile: Profile | None, trace: Arrivals | None, *, by: Actor) -> None:
+    """A profile replaces the fitted one. A trace gives gaps and sizes to the measured counts."""
     by.require(Role.ADMIN)
     attachment = _locked(pool)
-    known = [*_slugs(pool.tenants.all()), UNATTRIBUTED]
-    for tenant in arrivals.counts().keys() - known:
-        raise Invalid(unknown("tenant of this pool", tenant, known), "trace")
-    attachment.trace = trace_patterns(arrivals)
-    attachment.save(update_fields=["trace"])
-    audit.record(by, "trace.imported", f"pool:{pool}", arrivals=len(arrivals))
+    if profile:
+        import_profile(pool, profile, by=by, device_type=device_type_of(pool))
+    if trace is not None:
+        known = [*_slugs(pool.tenants.all()), UNATTRIBUTED]
+        for tenant in trace.counts().keys() - known:
+            raise Invalid(unknown("tenant of this pool", tenant, known), "trace")
+        attachment.trace = trace_patterns(trace)
+        attachment.save(update_fields=["trace"])
+        audit.record(by, "trace.imported", f"pool:{pool}", arrivals=len(trace))
 
 
 def attachment_of(pool: Pool) -> Attachment:

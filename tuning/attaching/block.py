@@ -26,8 +26,10 @@ def checked_block(
 ) -> dict[str, Any]:
     """Each of its three parts that is given replaces the stored one. Raises Invalid."""
     with check.within("attach"):
-        given = check.checked(value, _FIELDS, required=() if stored else _FIELDS)
-        block = {**(stored or {}), **given}
+        given = check.checked(value, _FIELDS, required=() if stored else ["source"])
+        block = {"target": "by-hand", "connection": {}, **(stored or {}), **given}
+        if block["target"] == "by-hand":  # Dashboards need no knobs.
+            block["connection"] = {"knobs": {}} | block["connection"]
         with check.within("connection"):
             connection = target_class(block["target"]).checked_connection(block["connection"])
         with check.within("source"):

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
 from django.utils import timezone
@@ -40,15 +40,32 @@ class Inspection:
     def knobs(self) -> dict[str, Any]:
         return self.reading.values if self.reading else {}
 
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "problems": [str(problem) for problem in self.problems],
+            "abilities": [asdict(ability) for ability in self.abilities],
+            "models": self.models,
+            "deployments": self.deployments,
+            "knobs": self.knobs,
+            "tenants": [asdict(tenant) for tenant in self.tenants],
+            "preview": [asdict(minute) for minute in self.preview],
+        }
 
-def inspect(block: Mapping[str, Any], tenants: Sequence[Tenant], stored: Pool | None) -> Inspection:
+
+def inspect(
+    block: Mapping[str, Any],
+    tenants: Sequence[Tenant],
+    stored: Pool | None,
+    *,
+    has_profile: bool = False,
+) -> Inspection:
     """`block` is checked already. It changes nothing, here or there."""
     pool = Pool(target=block["target"], knobs=stored.knobs if stored else {})
     pool.attachment = Attachment(connection=block["connection"], source=block["source"])
     target, result = attached_target_of(pool), Inspection()
     changes = _inspect_target(target, result)
     profile = stored and stored_profile_of(stored)
-    imported = bool(profile and profile.origin == StoredProfile.Origin.IMPORTED)
+    imported = has_profile or bool(profile and profile.origin == StoredProfile.Origin.IMPORTED)
     _inspect_source(target, tenants, result, imported)
     result.abilities += changes
     return result

@@ -167,7 +167,7 @@ class _Reader:
             return
         known = Profile.from_json(stored.points) if stored else None
         if profile := fitting.fitted_profile(observed, known, known_wins=known_wins):
-            device_type = stored.device_type if stored else storing.device_type_of(self.pool)
+            device_type = storing.device_type_of(self.pool)
             store_profile(
                 self.pool, profile, device_type=device_type, origin=StoredProfile.Origin.LEARNED
             )

@@ -11,6 +11,7 @@ from tuning.sources.coverage import Device
 from tuning.sources.tally import Tally
 from workers.history.tiers import moment
 from workers.models import Hold, Pool, PoolWindow, TenantWindow
+from workers.profiles import stored_profile_of
 
 SOURCE = "prometheus"
 _ANY_DEVICE = "attached"
@@ -45,6 +46,9 @@ def mark_newest_partial(pool: Pool) -> None:
 
 
 def device_type_of(pool: Pool) -> str:
+    """The one to store the pool's profile under, so that it has only one."""
+    if stored := stored_profile_of(pool):
+        return stored.device_type
     last = Hold.objects.filter(pool=pool).order_by("-end").first()
     return last.device_type if last else pool.attachment.source.get("device_type") or _ANY_DEVICE
 

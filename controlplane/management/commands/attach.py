@@ -1,0 +1,158 @@
+import json
+from argparse import ArgumentTypeError
+from collections.abc import Iterator
+from textwrap import fill
+from typing import Any
+
+from django.core.management import CommandParser
+from django.core.serializers.json import DjangoJSONEncoder
+from django.db import transaction
+
+from controlplane.declared.document import Unreadable, read_document
+from controlplane.management import base
+from controlplane.templatetags.figures import knob_value, ms, number
+from tenants.access import CONSOLE
+from tenants.errors import Invalid
+from tuning.attaching import actions
+from tuning.attaching.inspection import Inspection
+from tuning.attaching.survey import PREVIEW_MIN
+from tuning.engine.arrivals import Arrivals
+from tuning.files.arguments import named_file
+from tuning.files.profiles import read_profile
+from tuning.files.text import read_bytes
+from tuning.files.traces import read_trace
+from tuning.sources.presets import PRESETS
+from tuning.targets.registry import ATTACHED_KINDS
+from workers.models import Pool
+
+_SOURCE_FLAGS = {
+    "prometheus": "url",
+    "preset": "preset",
+    "model": "model",
+    "tenant_label": "tenant_label",
+}
+
+
+class Command(base.Command):
+    help = (
+        "Test the connection to a deployment that already runs, and attach it read-only. "
+        "For a pool that is attached, it tests again and saves any flags given."
+    )
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        add = parser.add_argument
+        add("pool", help="the pool's slug")
+        add("--prometheus", metavar="URL")
+        add("--preset", choices=PRESETS, help="the kind of server whose metrics these are")
+        add("--model", help="its name in the metrics; for Ray Serve, the application")
+        add(
+            "--tenant", action="append", default=[], metavar="SLUG", help="one that exists; repeats"
+        )
+        add("--tenant-label", metavar="LABEL", help="the label that holds the tenant")
+        add("--source", type=_mapping, metavar="YAML", help="more fields; null removes one")
+        add("--target", choices=ATTACHED_KINDS, help="where its knobs are (default: by-hand)")
+        add("--connection", type=_mapping, metavar="YAML", help="how to reach the target")
+        add("--usd-per-device-hour", metavar="USD")
+        add("--profile", metavar="CSV", help="for the twin, in place of a fitted profile")
+        add("--trace", action="append", default=[], metavar="[TENANT=]FILE", help="for the twin")
+        add("--read-again", action="store_true", help="write its history again from Prometheus")
+        add("--dry-run", action="store_true", help="test and preview only")
+        add("--json", action="store_true", help="print the result as JSON")
+
+    def handle(self, *, pool: str, dry_run: bool, **options: Any) -> None:
+        existing = Pool.objects.filter(slug=pool).first()
+        fields = {"slug": pool} | _fields(existing, options)
+        if dry_run:
+            found = actions.try_connection(fields, by=CONSOLE, pool=existing)
+        else:
+            found = _attach(existing, fields, options)
+        if options["json"]:
+            self.stdout.write(json.dumps(found.to_json(), cls=DjangoJSONEncoder))
+        else:
+            self.stdout.write("\n".join(_report(found)))
+        if found.problems:
+            raise found.problems[0]
+        if not options["json"]:
+            self.stdout.write(f"\n{_ending(pool, existing, dry_run)}")
+
+
+def _attach(existing: Pool | None, fields: dict[str, Any], options: dict[str, Any]) -> Inspection:
+    path = options["profile"]
+    profile = read_profile(read_bytes(path), path).profile if path else None
+    named = map(named_file, options["trace"])
+    traces = [read_trace(read_bytes(file), file, tenant=slug).arrivals for slug, file in named]
+    if not existing and "tenants" not in fields:
+        raise Invalid("Name its tenants with --tenant SLUG. `batchwright apply` creates them.")
+    found = actions.try_connection(fields, by=CONSOLE, pool=existing, has_profile=bool(profile))
+    if not found.problems:
+        with transaction.atomic():
+            pool = actions.save_tested(fields, found, by=CONSOLE, pool=existing)
+            actions.import_files(
+                pool, profile, Arrivals.merged(traces) if traces else None, by=CONSOLE
+            )
+            if options["read_again"]:
+                actions.read_again(pool, by=CONSOLE)
+    return found
+
+
+def _fields(pool: Pool | None, options: dict[str, Any]) -> dict[str, Any]:
+    if not pool and not (options["prometheus"] and options["preset"]):
+        raise Invalid(f"A new pool needs --prometheus URL and --preset {'|'.join(PRESETS)}.")
+    source = dict(actions.attachment_of(pool).source) if pool else {}
+    source |= {name: options[flag] for flag, name in _SOURCE_FLAGS.items() if options[flag]}
+    source |= options["source"] or {}
+    block = {name: options[name] for name in ("target", "connection") if options[name] is not None}
+    block["source"] = {name: value for name, value in source.items() if value is not None}
+    own = {"tenants": options["tenant"], "usd_per_device_hour": options["usd_per_device_hour"]}
+    return {name: value for name, value in own.items() if value} | {"attach": block}
+
+
+def _mapping(text: str) -> dict[str, Any]:
+    try:
+        value = read_document(text).value
+    except Unreadable as error:
+        raise ArgumentTypeError(str(error)) from None
+    if not isinstance(value, dict):
+        raise ArgumentTypeError("write fields as '{name: value, name: value}'")
+    return value
+
+
+def _report(found: Inspection) -> Iterator[str]:
+    yield f"Models in the metrics: {', '.join(found.models) or 'none'}"
+    if found.deployments:
+        yield f"On the target: {', '.join(found.deployments)}"
+    knobs = ", ".join(f"{name} {knob_value(value)}" for name, value in found.knobs.items())
+    yield f"Knobs: {knobs or 'none'}"
+    for one in found.tenants:
+        value = f' ("{one.value}")' if one.value and one.value != one.tenant else ""
+        yield f"{one.tenant or 'Unattributed'}{value}: {one.requests:,} requests in {PREVIEW_MIN} min"
+    yield ""
+    for ability in found.abilities:
+        yield f"{'can' if ability.works else 'CANNOT':<8}{ability.what}"
+        if ability.note:
+            yield fill(ability.note, 100, initial_indent=" " * 10, subsequent_indent=" " * 10)
+    if found.tenants:
+        yield "\n" + _row("UTC", "answered", "failed", "mean", "p99", "batch", "devices")
+    for m in found.preview if found.tenants else ():
+        counts, latencies = map(number, (m.answered, m.failed)), map(ms, (m.mean_ms, m.p99_ms))
+        yield _row(f"{m.start:%H:%M}", *counts, *latencies, number(m.batch_size), number(m.devices))
+
+
+def _row(first: str, *cells: str) -> str:
+    return f"{first:<6}" + "".join(f"{cell:>10}" for cell in cells)
+
+
+def _ending(slug: str, existing: Pool | None, dry_run: bool) -> str:
+    if dry_run:
+        return "This was a dry run: nothing was changed."
+    if existing:
+        drift = existing.attachment.drift.items()
+        lines = (
+            f"\nDrift: {k} is {knob_value(d['found'])}, and was {knob_value(d['expected'])}."
+            for k, d in drift
+        )
+        return f"Pool {slug} is attached.{''.join(lines)}"
+    return (
+        f"Pool {slug} is attached in advise mode, which writes no knob. "
+        f"While `batchwright up` runs, /pools/{slug}/ shows it."
+    )

@@ -1,0 +1,126 @@
+"""Costs, budgets and changes for Prometheus to scrape. A figure that is not known is left out."""
+
+from collections.abc import Iterable, Iterator
+from decimal import Decimal
+from typing import Any
+
+from django.db.models import Count
+from django.http import HttpRequest, HttpResponse
+from django.views.decorators.cache import never_cache
+from django.views.decorators.http import require_safe
+from prometheus_client import CollectorRegistry, generate_latest
+from prometheus_client.core import GaugeMetricFamily, Metric
+from prometheus_client.registry import Collector
+
+from tenants.access import Role
+from tenants.people import live_token
+from tuning.models import Attachment, Change, Tuner
+from tuning.states import State
+from workers.billing.costs import costs, month_of
+from workers.billing.outlook import installation_outlook
+from workers.billing.standings import standings
+from workers.history import last_measured
+from workers.models import Pool
+
+_TEXT = "text/plain; version=0.0.4; charset=utf-8"
+
+# Each is a field of a tenant's standing.
+_OF_TENANTS = {
+    "month_cost_usd": ("spend_usd", "Its cost so far this month."),
+    "month_forecast_usd": ("forecast_usd", "Its cost by the end of the month, as forecast."),
+    "month_requests": ("requests", "Its answered requests this month."),
+    "cost_per_1000_usd": ("usd_per_1000", "Its cost for 1,000 requests this month."),
+    "error_budget_left_ratio": ("budget_left", "Of its worst SLO over 28 days. Below 0 is missed."),
+    "burn_rate": ("burn_rate", "Misses over those allowed, in the last hour."),
+    "estimated": ("estimated", "1 when its figures are estimated from a deployment's metrics."),
+}
+
+
+@never_cache
+@require_safe
+def metrics(request: HttpRequest) -> HttpResponse:
+    scheme, _, secret = request.headers.get("Authorization", "").partition(" ")
+    token = live_token(secret.strip()) if scheme.lower() == "bearer" else None
+    if token is None:
+        how = 'Send "Authorization: Bearer TOKEN". `batchwright token --role viewer` prints one.\n'
+        return HttpResponse(how, _TEXT, 401, headers={"WWW-Authenticate": "Bearer"})
+    if not token.actor.may(Role.VIEWER):
+        return HttpResponse("This needs the viewer role.\n", _TEXT, 403)
+    registry = CollectorRegistry()
+    registry.register(_Figures())
+    return HttpResponse(generate_latest(registry), _TEXT)
+
+
+class _Figures(Collector):
+    def collect(self) -> Iterator[Metric]:
+        pools = {pool.pk: pool for pool in Pool.objects.filter(archived_at=None)}
+        yield from _of_costs(pools)
+        yield from _of_tenants()
+        yield from _of_tuning(pools)
+        yield from _of_attachments(pools)
+
+
+def _gauge(name: str, meaning: str, labels: str, rows: Iterable[tuple[Any, ...]]) -> Metric:
+    """Each row is its labels' values, and then its own."""
+    family = GaugeMetricFamily(f"batchwright_{name}", meaning, labels=labels.split())
+    for *names, value in rows:
+        if isinstance(value, int | float | Decimal):
+            family.add_metric([str(one) for one in names], float(value))
+    return family
+
+
+def _of_costs(pools: dict[int, Pool]) -> Iterator[Metric]:
+    month, outlook = costs(*month_of(), tenants=()), installation_outlook()
+    wholes = {
+        "month_cost_usd": (month.total_usd, "The bill so far this month."),
+        "month_idle_usd": (month.idle_usd, "The part of the bill that is on no tenant."),
+        "month_forecast_usd": (outlook.forecast_usd, "The bill by the end of the month."),
+        "month_cap_usd": (outlook.cap_usd, "The installation's monthly cap."),
+    }
+    for name, (value, meaning) in wholes.items():
+        yield _gauge(name, meaning, "", [(value,)])
+    spends = [(pools[pk], spend.usd) for pk, spend in month.pools.items() if pk in pools]
+    yield _gauge("pool_month_cost_usd", "Its cost so far this month.", "pool", spends)
+    newest = [(pools[pk], at.timestamp()) for pk, at in last_measured(pools.values()).items()]
+    yield _gauge("pool_last_window_timestamp_seconds", "When its data ends.", "pool", newest)
+
+
+def _of_tenants() -> Iterator[Metric]:
+    rows = list(standings())
+    for name, (field, meaning) in _OF_TENANTS.items():
+        known = [(row.tenant, getattr(row, field)) for row in rows if row.computed_at]
+        yield _gauge(f"tenant_{name}", meaning, "tenant", known)
+    caps = [(row.tenant, row.tenant.monthly_cap_usd) for row in rows]
+    yield _gauge("tenant_month_cap_usd", "Its monthly cap.", "tenant", caps)
+    oldest = min((row.computed_at.timestamp() for row in rows if row.computed_at), default=None)
+    meaning = "When the tenants' figures were worked out."
+    yield _gauge("tenants_computed_timestamp_seconds", meaning, "", [(oldest,)])
+
+
+def _of_tuning(pools: dict[int, Pool]) -> Iterator[Metric]:
+    grouped = Change.objects.order_by().values_list("pool", "state").annotate(Count("pk"))
+    counts = {(pk, state): count for pk, state, count in grouped}
+    # Zeros too, or the first rollback would be a new series, in which no rule sees a rise.
+    changes = [(pool, s, counts.get((pk, s), 0)) for pk, pool in pools.items() for s in State]
+    yield _gauge("changes", "Changes that are in each state.", "pool state", changes)
+    knobs = [(pool, knob, value) for pool in pools.values() for knob, value in pool.knobs.items()]
+    yield _gauge("pool_knob", "The live value of each knob that is a number.", "pool knob", knobs)
+    tuners = [(pools[t.pk], t) for t in Tuner.objects.filter(pool__in=pools) if t.reviewed_at]
+    findings = [(pool, len(tuner.findings)) for pool, tuner in tuners]
+    yield _gauge("pool_findings", "Findings at its last review.", "pool", findings)
+    errors = [(pool, tuner.twin_error) for pool, tuner in tuners]
+    yield _gauge("pool_twin_error_ratio", "How far its twin is off live traffic.", "pool", errors)
+
+
+def _of_attachments(pools: dict[int, Pool]) -> Iterator[Metric]:
+    rows = Attachment.objects.filter(pool__in=pools).values_list(
+        "pool", "drift", "source_error", "target_error"
+    )
+    drift = [(pools[pk], len(knobs)) for pk, knobs, _, _ in rows]
+    yield _gauge("pool_drifted_knobs", "Knobs that someone else has moved.", "pool", drift)
+    errors = [
+        (pools[pk], part, bool(error))
+        for pk, _, *both in rows
+        for part, error in zip(("source", "target"), both, strict=True)
+    ]
+    yield _gauge("pool_unreadable", "1 while its source or target fails.", "pool part", errors)
