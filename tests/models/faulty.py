@@ -37,6 +37,11 @@ class Next(Model):
     pass
 
 
+class Unloadable(Model):
+    def __init__(self):
+        raise RuntimeError("The weights are corrupt.")
+
+
 class SlowToLoad(Model):
     def __init__(self):
         time.sleep(10)
