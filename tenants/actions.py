@@ -13,15 +13,6 @@ from tenants.access import Actor, Role
 from tenants.errors import Conflict, Invalid, unknown
 from tenants.models import InferenceKey, Tenant
 
-
-def _on_cap(value: Any) -> str:
-    if check.one_of("on_cap", Tenant.OnCap.values)(value) != Tenant.OnCap.ALERT:
-        raise Invalid(
-            f'Caps are shown but not enforced, so on_cap cannot be "{value}". Use "alert".'
-        )
-    return str(value)
-
-
 _SLO = {"latency_ms": check.number(0.001, 86_400_000), "percentile": check.number(1, 99.999)}
 _FIELDS: dict[str, check.Check] = {
     "slug": check.slug,
@@ -30,8 +21,9 @@ _FIELDS: dict[str, check.Check] = {
     "weight": check.number(0.001, 1_000_000),
     "rate_limit_per_s": check.optional(check.number(0.001, 1_000_000_000)),
     "monthly_cap_usd": check.optional(check.usd(100_000_000)),
-    "on_cap": _on_cap,
+    "on_cap": check.one_of("on_cap", Tenant.OnCap.values),
 }
+TENANT_FIELDS = tuple(_FIELDS)
 
 
 def tenant_named(slug: str) -> Tenant:

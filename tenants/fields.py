@@ -1,7 +1,7 @@
 """Check what a person typed. A file, the API and a form all pass through these checks."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from decimal import Decimal, InvalidOperation
 from typing import Any
@@ -22,13 +22,17 @@ def checked(
     """The given fields in their stored form. Raises Invalid, with the path to the one at fault."""
     if not isinstance(fields, Mapping):
         raise Invalid(f"Expected fields such as {next(iter(checks))}, not {_shown(fields)}.")
-    for name in fields:
-        if name not in checks:
-            raise Invalid(unknown("field", name, checks), str(name))
+    only(fields, checks)
     for name in required:
         if name not in fields:
             raise Invalid(f"{name} is required.", name)
     return {name: checked_field(name, value, checks[name]) for name, value in fields.items()}
+
+
+def only(fields: Iterable[str], known: Collection[str]) -> None:
+    for name in fields:
+        if name not in known:
+            raise Invalid(unknown("field", name, known), str(name))
 
 
 def checked_field(name: str, value: Any, check: Check) -> Any:

@@ -33,16 +33,16 @@ def _tenants(value: Any) -> list[Tenant]:
         raise Invalid(str(error)) from None
 
 
-_EDITABLE: dict[str, check.Check] = {
+# What managed and attached pools share, and what an edit can set at once.
+POOL_CHECKS: dict[str, check.Check] = {
     "slug": check.slug,
     "tenants": _tenants,
     "usd_per_device_hour": check.optional(check.usd(100_000)),
 }
-_FIELDS = _EDITABLE | {
+_FIELDS = POOL_CHECKS | {
     "model": lambda value: checked_model(value, settings.MODEL_PATH),
     "knobs": lambda value: checked_knobs(check.mapping(value)),
 }
-POOL_FIELDS = tuple(_FIELDS)
 
 
 def pool_named(slug: str) -> Pool:
@@ -70,14 +70,15 @@ def profile_named(pool: Pool, device_type: str | None = None) -> StoredProfile:
 
 
 def pool_fields(pool: Pool) -> dict[str, Any]:
-    """The pool as the YAML and the API spell it, but for `tuning`."""
+    """The pool as the YAML and the API spell it, but for `attach` and `tuning`."""
+    serving: dict[str, Any] = {"knobs": pool.knobs}
+    if pool.is_managed:
+        serving = {"model": pool.model, "knobs": pool.setting.to_json()}
     return {
         "slug": pool.slug,
         "tenants": sorted(tenant.slug for tenant in pool.tenants.all()),
         "usd_per_device_hour": check.usd_text(_own_price(pool)),
-        "model": pool.model,
-        "knobs": pool.setting.to_json(),
-    }
+    } | serving
 
 
 @transaction.atomic
@@ -103,7 +104,7 @@ def update_pool(pool: Pool, fields: Mapping[str, Any], *, by: Actor) -> Pool:
     by.require(Role.ADMIN)
     _lock(pool)
     _refuse_archived(pool)
-    given = check.checked(fields, _EDITABLE)
+    given = check.checked(fields, POOL_CHECKS)
     if given.get("slug", pool.slug) != pool.slug:
         raise Invalid("A slug cannot be changed: it is part of the pool's address.", "slug")
     before = pool_fields(pool)
@@ -120,7 +121,7 @@ def archive_pool(pool: Pool, *, by: Actor) -> None:
     _lock(pool)
     if pool.archived_at:
         return
-    for other in Pool.objects.filter(archived_at=None).exclude(pk=pool.pk):
+    for other in Pool.objects.filter(archived_at=None, target="managed").exclude(pk=pool.pk):
         if pool.slug in (*routed_to(other.setting), other.setting.fallback_pool):
             raise Conflict(
                 f'Pool "{other}" sends requests here. Change its placement or fallback_pool first.'

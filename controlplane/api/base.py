@@ -12,17 +12,15 @@ from rest_framework.viewsets import GenericViewSet
 
 from controlplane.api import receipts
 from tenants.access import Actor, Role
-from tenants.errors import Invalid, unknown
+from tenants.fields import only
 
 
 class Input(serializers.Serializer):
     """A request's body. A field that it does not have is an error."""
 
     def to_internal_value(self, data: Any) -> Any:
-        known = [name for name, field in self.fields.items() if not field.read_only]
-        for name in data if isinstance(data, Mapping) else ():
-            if name not in known:
-                raise Invalid(unknown("field", name, known), name)
+        if isinstance(data, Mapping):
+            only(data, [name for name, field in self.fields.items() if not field.read_only])
         return super().to_internal_value(data)
 
 
@@ -35,6 +33,7 @@ class Routes(GenericViewSet):
 
     reads = Role.VIEWER
     writes = Role.ADMIN
+    shown_once: tuple[str, ...] = ()  # The secret fields in the answer to `create`.
     lookup_value_regex = "[0-9]{1,18}"
     http_method_names = ["get", "head", "post", "put", "patch", "delete"]
 
@@ -48,7 +47,7 @@ class Routes(GenericViewSet):
             raise MethodNotAllowed(request.method or "")
         super().initial(request, *args, **kwargs)
         if self.action.startswith("create") and request.headers.get(receipts.HEADER):
-            self.post = receipts.once(self.post)  # type: ignore[has-type]
+            self.post = receipts.once(self.post, self.shown_once)  # type: ignore[has-type]
 
     def filter_queryset(self, queryset: Any) -> Any:
         return super().filter_queryset(queryset) if self.action == "list" else queryset

@@ -1,6 +1,9 @@
 """Changes: propose, approve, reject and revert."""
 
+from typing import Any
+
 from django_filters import rest_framework as filters
+from drf_spectacular.plumbing import resolve_type_hint
 from drf_spectacular.utils import extend_schema, extend_schema_field
 from rest_framework import mixins, serializers
 from rest_framework.decorators import action
@@ -8,7 +11,7 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from controlplane.api.base import Input, Routes
-from controlplane.api.fields import FromTo, Moment, Slug, Text
+from controlplane.api.fields import KeywordSerializer, Moment, Slug, Text
 from controlplane.api.people import AuditEntrySerializer
 from tenants.access import Role
 from tenants.models import AuditEntry
@@ -16,17 +19,24 @@ from tuning import changes
 from tuning.figures import Figures
 from tuning.models import Change
 from tuning.states import State
+from tuning.targets import waiting
 from workers.actions import pool_named
 
 _STATES = [(state.value, state.value) for state in State]
 
 
-@extend_schema_field(Figures)  # type: ignore[arg-type]
+@extend_schema_field(resolve_type_hint(Figures))
 class FiguresField(serializers.JSONField):
     pass
 
 
-class ChangeSerializer(FromTo):
+class PatchSerializer(serializers.Serializer):
+    text = serializers.CharField()
+    is_awaited = serializers.BooleanField(help_text="Nothing happens until a person applies it.")
+    needs_confirming = serializers.BooleanField()
+
+
+class ChangeSerializer(KeywordSerializer):
     """One knob, from one value to another."""
 
     id = serializers.IntegerField()
@@ -53,6 +63,12 @@ class ChangeSerializer(FromTo):
     applied_at = Moment(allow_null=True)
     rolled_back_at = Moment(allow_null=True)
     state_since = Moment()
+    patch = serializers.SerializerMethodField(help_text="What it edits in an attached target.")
+
+    @extend_schema_field(PatchSerializer(allow_null=True))
+    def get_patch(self, change: Change) -> dict[str, Any] | None:
+        patch = waiting.patch_of(change)
+        return PatchSerializer(patch).data if patch else None
 
 
 class ProposalSerializer(Input):
@@ -114,6 +130,22 @@ class ChangeRoutes(mixins.ListModelMixin, mixins.RetrieveModelMixin, Routes):
         """Put the old value back at once. 409 when the knob no longer has this change's value."""
         change = self.get_object()
         changes.revert(change, by=self.actor)
+        return self.show(change)
+
+    @extend_schema(request=None)
+    @action(["post"], detail=True)
+    def confirm(self, request: Request, pk: str) -> Response:
+        """Say that its patch is applied, where the target cannot be read."""
+        change = self.get_object()
+        waiting.confirm(change, by=self.actor)
+        return self.show(change)
+
+    @extend_schema(request=None)
+    @action(["post"], detail=True)
+    def withdraw(self, request: Request, pk: str) -> Response:
+        """Stop waiting for a person to apply its patch."""
+        change = self.get_object()
+        waiting.withdraw(change, by=self.actor)
         return self.show(change)
 
     @extend_schema(responses=AuditEntrySerializer(many=True), filters=False)

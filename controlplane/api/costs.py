@@ -9,10 +9,11 @@ from rest_framework.request import Request
 from rest_framework.response import Response
 
 from controlplane.api.base import Routes
-from controlplane.api.fields import FromTo, Moment, Slug, Usd
+from controlplane.api.fields import KeywordSerializer, Moment, Slug, Usd
 from controlplane.api.periods import PeriodQuery, this_month_unless
 from tenants.access import Role
 from tenants.errors import Invalid, unknown
+from tenants.models import Tenant
 from tenants.scopes import visible_tenants
 from workers.billing.costs import Costs, costs
 from workers.history import Spend
@@ -36,7 +37,7 @@ class PoolCostSerializer(SpendSerializer):
     pool = Slug()
 
 
-class CostsSerializer(FromTo):
+class CostsSerializer(KeywordSerializer):
     from_ = Moment()
     to = Moment()
     total_usd = Usd(help_text="Exactly `idle_usd` plus each tenant's `usd`.")
@@ -52,7 +53,7 @@ class CostQuery(PeriodQuery):
     idle = serializers.ChoiceField(
         BillingSettings.Idle.values,
         required=False,
-        help_text="How shared idle cost is spread, in place of the setting. Not for the tenant role.",
+        help_text="How to spread shared idle cost this once. Not for the tenant role.",
     )
 
 
@@ -71,7 +72,7 @@ class CostRoutes(Routes):
         tenants = visible_tenants(self.actor)
         if self.actor.may(Role.VIEWER) or given.keys() & {"pool", "idle"}:
             self.actor.require(Role.VIEWER)
-            bill = costs(start, end, pool=billed_pool(given.get("pool")), idle=given.get("idle"))
+            bill = costs(start, end, pool=billed(Pool, given.get("pool")), idle=given.get("idle"))
         else:
             bill = _own_part(costs(start, end, tenants=tenants))
         shown = {
@@ -87,12 +88,13 @@ class CostRoutes(Routes):
         return Response(CostsSerializer(shown).data)
 
 
-def billed_pool(slug: str | None) -> Pool | None:
-    """Archived or not: its bills stay."""
-    pools = {pool.slug: pool for pool in Pool.objects.all()} if slug else {}
-    if slug and slug not in pools:
-        raise Invalid(unknown("pool", slug, pools), "pool")
-    return pools[slug] if slug else None
+def billed(model: type[Tenant | Pool], slug: str | None) -> Any:
+    """The one that a query names, archived or not: its bills stay."""
+    found = model.objects.filter(slug=slug).first() if slug else None
+    if slug and not found:
+        kind = model.__name__.lower()
+        raise Invalid(unknown(kind, slug, model.objects.values_list("slug", flat=True)), kind)
+    return found
 
 
 def _own_part(bill: Costs) -> Costs:

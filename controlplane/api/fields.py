@@ -5,6 +5,7 @@ from datetime import UTC, datetime
 from typing import Any
 
 from django.conf import settings
+from drf_spectacular.utils import extend_schema_field
 from rest_framework import serializers
 
 from tenants.fields import SLUG
@@ -31,11 +32,12 @@ class Slug(serializers.RegexField):
         super().__init__(f"^{SLUG}$", **options)
 
 
-class Usd(serializers.RegexField):
+@extend_schema_field({"type": "string", "format": "decimal", "pattern": r"^-?[0-9]+(\.[0-9]+)?$"})
+class Usd(serializers.Field):
     """An exact amount of dollars, as a decimal string."""
 
-    def __init__(self, **options: Any) -> None:
-        super().__init__(r"^-?[0-9]+(\.[0-9]+)?$", **options)
+    def to_internal_value(self, data: Any) -> Any:
+        return data  # A string or a number: the action checks it.
 
     def to_representation(self, value: Any) -> str:
         return value if isinstance(value, str) else f"{value:f}"
@@ -61,8 +63,8 @@ class Moment(serializers.DateTimeField):
         return self.fail("invalid")
 
 
-class FromTo(serializers.Serializer):
-    """Has a field named `from`, declared as `from_`."""
+class KeywordSerializer(serializers.Serializer):
+    """Has a field whose name Python keeps for itself: `from` is declared as `from_`."""
 
     def get_fields(self) -> dict[str, Any]:
         return {name.removesuffix("_"): field for name, field in super().get_fields().items()}

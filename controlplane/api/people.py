@@ -56,6 +56,7 @@ class UserRoutes(mixins.ListModelMixin, mixins.RetrieveModelMixin, Routes):
     lookup_value_regex = people.USERNAME
     queryset = User.objects.select_related("tenant")
     serializer_class = UserSerializer
+    shown_once = ("password",)
     filterset_class = UserFilter
 
     @extend_schema(responses={201: NewPasswordSerializer})
@@ -106,6 +107,7 @@ class TokenRoutes(mixins.ListModelMixin, mixins.RetrieveModelMixin, Routes):
     reads = Role.TENANT
     queryset = Token.objects.none()
     serializer_class = TokenSerializer
+    shown_once = ("secret",)
     filterset_class = TokenFilter
 
     def get_queryset(self) -> QuerySet[Token]:

@@ -5,12 +5,12 @@ from typing import Any
 
 from django.utils import timezone
 
-from controlplane.api.fields import FromTo, Moment
+from controlplane.api.fields import KeywordSerializer, Moment
 from tenants.errors import Invalid
 from workers.billing.costs import month_of
 
 
-class PeriodQuery(FromTo):
+class PeriodQuery(KeywordSerializer):
     from_ = Moment(required=False, help_text="Inclusive. A date is its midnight.")
     to = Moment(required=False, help_text="Exclusive.")
 

@@ -1,12 +1,11 @@
 """Pools."""
 
-from dataclasses import fields
 from datetime import timedelta
 from typing import Any
 
 from django.utils import timezone
 from django_filters import rest_framework as filters
-from drf_spectacular.utils import extend_schema, extend_schema_field, extend_schema_view
+from drf_spectacular.utils import extend_schema, extend_schema_view
 from rest_framework import serializers
 from rest_framework.decorators import action
 from rest_framework.request import Request
@@ -21,27 +20,9 @@ from tenants.fields import SLUG
 from tuning.models import Mode
 from workers import actions
 from workers.models import Pool
-from workers.scheduling.knobs import Knobs
+from workers.scheduling.knobs import KNOB_NAMES
 
 _STATUS_HOLDS_FOR = timedelta(seconds=10)
-_TYPES: dict[Any, dict[str, Any]] = {
-    int: {"type": "integer"},
-    float: {"type": "number"},
-    bool: {"type": "boolean"},
-    str: {"type": "string"},
-    int | None: {"type": "integer", "nullable": True},
-    str | None: {"type": "string", "nullable": True},
-}
-
-
-@extend_schema_field(
-    {
-        "type": "object",
-        "properties": {k.name: _TYPES.get(k.type, {"type": "object"}) for k in fields(Knobs)},
-    }
-)
-class _Knobs(serializers.DictField):
-    pass
 
 
 class TuningSerializer(serializers.Serializer):
@@ -60,23 +41,40 @@ class PoolSerializer(serializers.Serializer):
     slug = Slug()
     tenants = serializers.ListField(child=Slug())
     usd_per_device_hour = Usd(required=False, allow_null=True)
-    model = serializers.DictField(help_text="`runtime`, and the fields of that runtime.")
-    knobs = _Knobs(required=False, help_text="For a new pool only. After that, propose a change.")
+    model = serializers.DictField(required=False, help_text="`runtime`, and that runtime's fields.")
+    attach = serializers.DictField(
+        required=False, help_text="In place of `model`, for an attached pool. Shown to admins only."
+    )
+    knobs = serializers.DictField(
+        required=False,
+        help_text=f"Given for a new pool only. A managed one has {', '.join(KNOB_NAMES)}.",
+    )
     tuning = TuningSerializer(required=False)
     ready_replicas = serializers.IntegerField(
-        read_only=True, help_text="Those that take batches now, so 0 while no gateway runs."
+        read_only=True,
+        allow_null=True,
+        help_text="Those that take batches now. Null where an attached pool's count is unknown.",
+    )
+    target = serializers.CharField(
+        read_only=True, help_text="`managed`, or what it is attached to."
     )
     archived_at = Moment(read_only=True, allow_null=True)
 
     def to_representation(self, pool: Pool) -> dict[str, Any]:
-        status = getattr(pool, "status", None)
-        holds = (
-            status
-            and not pool.archived_at
-            and (timezone.now() - status.reported_at < _STATUS_HOLDS_FOR)
-        )
-        ready = status.ready_replicas if status and holds else 0
-        return declared_pool(pool) | {"ready_replicas": ready, "archived_at": pool.archived_at}
+        return declared_pool(pool, by=self.context["view"].actor) | {
+            "ready_replicas": _ready_replicas(pool),
+            "target": pool.target,
+            "archived_at": pool.archived_at,
+        }
+
+
+def _ready_replicas(pool: Pool) -> int | None:
+    if not pool.is_managed:
+        return None if pool.attachment.target_error else pool.attachment.replicas
+    status = getattr(pool, "status", None)
+    if not status or pool.archived_at or timezone.now() - status.reported_at > _STATUS_HOLDS_FOR:
+        return 0
+    return int(status.ready_replicas)
 
 
 class PoolFilter(filters.FilterSet):
@@ -87,7 +85,9 @@ class PoolFilter(filters.FilterSet):
 class PoolRoutes(ArchivingRoutes):
     """Pools, with their live knobs."""
 
-    queryset = Pool.objects.select_related("status", "tuner").prefetch_related("tenants")
+    queryset = Pool.objects.select_related("status", "tuner", "attachment").prefetch_related(
+        "tenants"
+    )
     serializer_class = PoolSerializer
     filterset_class = PoolFilter
 

@@ -1,7 +1,7 @@
 """Idempotent creation: a request that is sent again with its Idempotency-Key creates nothing."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import timedelta
 from typing import Any
 
@@ -18,11 +18,11 @@ from tenants.models.people import Receipt
 
 HEADER = "Idempotency-Key"
 KEPT_FOR = timedelta(hours=24)
-# Never stored, so an answer that is given again has null in their place.
-_SECRETS = ("secret", "password")
 
 
-def once(handler: Callable[..., Response]) -> Callable[..., Response]:
+def once(handler: Callable[..., Response], secrets: Iterable[str]) -> Callable[..., Response]:
+    """The fields named in `secrets` are not stored, so they are null in a repeated answer."""
+
     def handle(request: Request, *args: Any, **kwargs: Any) -> Response:
         key = check.checked_field(HEADER, request.headers[HEADER], check.text())
         request_digest = _digest(request)
@@ -33,7 +33,7 @@ def once(handler: Callable[..., Response]) -> Callable[..., Response]:
             if receipt := token.receipts.filter(key=key).first():
                 return _repeated(receipt, request_digest)
             response = handler(request, *args, **kwargs)
-            body = {name: None if name in _SECRETS else v for name, v in response.data.items()}
+            body = {**response.data, **dict.fromkeys(secrets)}
             token.receipts.create(
                 key=key, request_digest=request_digest, status=response.status_code, body=body
             )
@@ -49,8 +49,7 @@ def _repeated(receipt: Receipt, request_digest: str) -> Response:
 
 
 def _digest(request: Request) -> str:
-    """An upload is known by its length: its view streams it, so it cannot be read here."""
-    is_json = request.content_type.partition(";")[0].strip() == "application/json"
-    body = request.data if is_json else request.headers.get("Content-Length")
+    """An upload is known by its length: its view has no parser and reads it once."""
+    body = request.data if request.parsers else request.headers.get("Content-Length")
     described = orjson.dumps([request.get_full_path(), body], option=orjson.OPT_SORT_KEYS)
     return hashlib.sha256(described).hexdigest()

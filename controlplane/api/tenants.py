@@ -12,12 +12,14 @@ from rest_framework.response import Response
 
 from controlplane.api.archives import ARCHIVED, ArchivingRoutes
 from controlplane.api.base import Input, Routes
-from controlplane.api.fields import Moment, Slug, Text, Usd
+from controlplane.api.fields import KeywordSerializer, Moment, Slug, Text, Usd
+from controlplane.declared import declared_tenants, save_tenant
 from tenants import actions
 from tenants.access import Role
 from tenants.fields import SLUG
 from tenants.models import InferenceKey, Tenant
 from tenants.scopes import visible_keys, visible_tenants
+from workers.models import Slo
 
 
 class SloSerializer(serializers.Serializer):
@@ -25,20 +27,47 @@ class SloSerializer(serializers.Serializer):
     percentile = serializers.FloatField(required=False)
 
 
-class TenantSerializer(serializers.Serializer):
+class FurtherSloSerializer(serializers.Serializer):
+    """Without `latency_ms` it is an availability SLO. One named `main` holds only penalties."""
+
+    name = Slug()
+    kind = serializers.ChoiceField(Slo.Kind.values, required=False)
+    pool = Slug(required=False, help_text="By default, all of the tenant's pools.")
+    latency_ms = serializers.FloatField(required=False)
+    percent = serializers.FloatField(required=False)
+    penalty_usd = Usd(required=False, help_text="For a month in which it is missed.")
+    penalty_usd_per_miss = Usd(required=False, help_text="For each miss past the error budget.")
+
+
+class _TenantList(serializers.ListSerializer):
+    def to_representation(self, tenants: Any) -> list[dict[str, Any]]:
+        return _shown(tenants)
+
+
+def _shown(tenants: list[Tenant]) -> list[dict[str, Any]]:
+    pairs = zip(tenants, declared_tenants(tenants), strict=True)
+    return [fields | {"archived_at": tenant.archived_at} for tenant, fields in pairs]
+
+
+class TenantSerializer(KeywordSerializer):
     """A tenant, as in the YAML."""
 
     slug = Slug()
     name = serializers.CharField(required=False, allow_blank=True)
-    slo = SloSerializer()
+    class_ = Slug(required=False, write_only=True, help_text="Copy this class's SLOs.")
+    slo = SloSerializer(required=False, help_text="Required for a new tenant with no class.")
+    slos = FurtherSloSerializer(many=True, required=False, help_text="Replaces the whole list.")
     weight = serializers.FloatField(required=False)
     rate_limit_per_s = serializers.FloatField(required=False, allow_null=True)
     monthly_cap_usd = Usd(required=False, allow_null=True)
     on_cap = serializers.ChoiceField(Tenant.OnCap.values, required=False)
     archived_at = Moment(read_only=True, allow_null=True)
 
+    class Meta:
+        list_serializer_class = _TenantList
+
     def to_representation(self, tenant: Tenant) -> dict[str, Any]:
-        return actions.tenant_fields(tenant) | {"archived_at": tenant.archived_at}
+        return _shown([tenant])[0]
 
 
 class TenantFilter(filters.FilterSet):
@@ -59,11 +88,11 @@ class TenantRoutes(ArchivingRoutes):
         return visible_tenants(self.actor)
 
     def create(self, request: Request) -> Response:
-        return self.show(actions.create_tenant(request.data, by=self.actor), 201)
+        return self.show(save_tenant(None, request.data, by=self.actor), 201)
 
     def partial_update(self, request: Request, slug: str) -> Response:
         """Omitted fields stay."""
-        return self.show(actions.update_tenant(self.get_object(), request.data, by=self.actor))
+        return self.show(save_tenant(self.get_object(), request.data, by=self.actor))
 
     def destroy(self, request: Request, slug: str) -> Response:
         """Archive it: it leaves its pools and its keys are revoked. Its bills stay."""
@@ -124,6 +153,7 @@ class KeyRoutes(mixins.ListModelMixin, mixins.RetrieveModelMixin, Routes):
     reads = Role.TENANT
     queryset = InferenceKey.objects.none()
     serializer_class = KeySerializer
+    shown_once = ("secret",)
     filterset_class = KeyFilter
 
     def get_queryset(self) -> QuerySet[InferenceKey]:

@@ -2,15 +2,24 @@ from django.urls import path, re_path
 from rest_framework.routers import SimpleRouter
 
 from controlplane.api import (
+    alerts,
+    arrivals,
+    attach,
+    billing,
     changes,
     costs,
     declared,
     errors,
+    full_costs,
+    jobs,
     people,
     pools,
     profiles,
     reference,
     replicas,
+    slos,
+    statements,
+    studies,
     tenants,
     tuner,
     windows,
@@ -18,28 +27,47 @@ from controlplane.api import (
 
 app_name = "api"
 
-_ROUTES = [
-    ("tenants", tenants.TenantRoutes),
-    ("tenants", windows.TenantWindowRoutes),
-    ("keys", tenants.KeyRoutes),
-    ("pools", pools.PoolRoutes),
-    ("pools", tuner.TunerRoutes),
-    ("pools", replicas.ReplicaRoutes),
-    ("pools", profiles.ProfileRoutes),
-    ("pools", windows.PoolWindowRoutes),
-    ("hosts", replicas.HostRoutes),
-    ("", tuner.TuningSettingsRoutes),
-    ("", costs.CostRoutes),
-    ("changes", changes.ChangeRoutes),
-    ("users", people.UserRoutes),
-    ("tokens", people.TokenRoutes),
-    ("audit", people.AuditRoutes),
-    ("", declared.DeclaredRoutes),
-]
+_ROUTES = {
+    "tenants": [tenants.TenantRoutes, windows.TenantWindowRoutes, statements.StatementRoutes],
+    "keys": [tenants.KeyRoutes],
+    "classes": [slos.ClassRoutes],
+    "standings": [slos.StandingRoutes],
+    "pools": [
+        pools.PoolRoutes,
+        tuner.TunerRoutes,
+        replicas.ReplicaRoutes,
+        profiles.ProfileRoutes,
+        windows.PoolWindowRoutes,
+        arrivals.ArrivalRoutes,
+        studies.AskingRoutes,
+        attach.AttachmentRoutes,
+    ],
+    "hosts": [replicas.HostRoutes],
+    "jobs": [jobs.JobRoutes],
+    "changes": [changes.ChangeRoutes],
+    "studies": [studies.StudyRoutes],
+    "costs": [full_costs.FullCostRoutes],
+    "prices": [billing.PriceRoutes],
+    "engineer-hours": [billing.EngineerHoursRoutes],
+    "alerts": [alerts.AlertRoutes],
+    "silences": [alerts.SilenceRoutes],
+    "destinations": [alerts.DestinationRoutes],
+    "users": [people.UserRoutes],
+    "tokens": [people.TokenRoutes],
+    "audit": [people.AuditRoutes],
+    "": [
+        costs.CostRoutes,
+        billing.BillingRoutes,
+        tuner.TuningSettingsRoutes,
+        declared.DeclaredRoutes,
+        attach.ConnectionRoutes,
+    ],
+}
 
 router = SimpleRouter()
-for prefix, routes in _ROUTES:
-    router.register(prefix, routes, routes.__name__)
+for prefix, groups in _ROUTES.items():
+    for routes in groups:
+        router.register(prefix, routes, routes.__name__)
 
 urlpatterns = [
     *router.urls,

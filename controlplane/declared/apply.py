@@ -10,9 +10,10 @@ from django.db import transaction
 from controlplane.declared.document import Document, Path, Unreadable, read_document
 from controlplane.declared.edits import propose_edits, wanted_values
 from controlplane.declared.pools import declared_pool, write_pool
+from controlplane.declared.shared import LISTINGS, SHARED
+from controlplane.declared.tenants import declared_tenants, write_slos, write_tenant
 from tenants import fields as check
 from tenants.access import Actor, Role
-from tenants.actions import create_tenant, tenant_fields, update_tenant
 from tenants.errors import Conflict, Invalid
 from tenants.models import Tenant
 from workers.actions import check_new_pool
@@ -25,7 +26,7 @@ class Outcome:
 
     kind: str
     slug: str
-    created: bool
+    created: bool = False
     changed: dict[str, dict[str, Any]] = field(default_factory=dict)
     # Each has "id" (None in a dry run), "knob", "from" and "to", in the order of their series.
     proposed: list[dict[str, Any]] = field(default_factory=list)
@@ -58,7 +59,24 @@ def _entries(value: Any) -> list[Any]:
     return value or []
 
 
-_SECTIONS = dict.fromkeys(("tenants", "pools"), _entries)
+_SECTIONS = dict.fromkeys(("tenants", "pools", *LISTINGS), _entries) | dict.fromkeys(
+    SHARED, check.mapping
+)
+
+
+@dataclass
+class _Entry:
+    """One thing in a list of the file."""
+
+    path: Path
+    fields: dict[str, Any]
+    outcome: Outcome
+    row: Any = None
+    before: dict[str, Any] | None = None
+
+    def written(self, after: dict[str, Any]) -> None:
+        self.outcome.created = self.before is None
+        self.outcome.changed = check.differences(self.before, after) if self.before else {}
 
 
 @dataclass
@@ -73,65 +91,82 @@ class _Application:
             if self.document.value is None:
                 raise Invalid("It is empty. Declare tenants, pools or both.")
             sections = check.checked(self.document.value, _SECTIONS)
-        tenants = self._by_slug("tenants", sections.get("tenants", []))
-        pools = self._by_slug("pools", sections.get("pools", []))
-        outcomes = []
-        for slug, (path, fields) in tenants.items():
-            with self._placed(path, f'tenant "{slug}"'):
-                outcomes.append(self._tenant(slug, fields))
-        written = {}
-        for slug, (path, fields) in pools.items():
-            with self._placed(path, f'pool "{slug}"'):
-                written[slug] = self._pool(slug, fields)
-        # Only now does every pool exist that a knob may name.
-        for slug, (path, fields) in pools.items():
-            with self._placed(path, f'pool "{slug}"'):
-                outcomes.append(self._knobs(*written[slug], fields))
-        return outcomes
+        outcomes = [self._shared(name, sections[name]) for name in SHARED if name in sections]
+        others = [e for name, of in LISTINGS.items() for e in self._listed(name, of.kind, sections)]
+        tenants = self._listed("tenants", "tenant", sections)
+        pools = self._listed("pools", "pool", sections)
+        # SLOs and knobs come last, when every pool that they may name exists.
+        for step, entries in [
+            (self._other, others),
+            (self._tenant, tenants),
+            (self._pool, pools),
+            (self._slos, tenants),
+            (self._knobs, pools),
+        ]:
+            for entry in entries:
+                with self._placed(entry.path, f'{entry.outcome.kind} "{entry.outcome.slug}"'):
+                    step(entry)
+        return outcomes + [entry.outcome for entry in others + tenants + pools]
 
-    def _by_slug(self, section: str, entries: list[Any]) -> dict[str, tuple[Path, dict[str, Any]]]:
-        found: dict[str, tuple[Path, dict[str, Any]]] = {}
-        for index, fields in enumerate(entries):
+    def _listed(self, section: str, kind: str, sections: dict[str, Any]) -> list[_Entry]:
+        found: dict[str, _Entry] = {}
+        for index, fields in enumerate(sections.get(section, [])):
             path = (section, str(index))
             with self._placed(path):
                 if not isinstance(fields, dict) or "slug" not in fields:
                     raise Invalid(f'Each entry of {section} needs a slug, as in "- slug: acme".')
                 slug = check.checked_field("slug", fields["slug"], check.slug)
                 if slug in found:
-                    first = self.document.line_of(found[slug][0])
+                    first = self.document.line_of(found[slug].path)
                     raise Invalid(f'"{slug}" is declared twice, first on line {first}.', "slug")
-            found[slug] = (path, fields)
-        return found
+            found[slug] = _Entry(path, fields, Outcome(kind, slug))
+        return list(found.values())
 
-    def _tenant(self, slug: str, fields: dict[str, Any]) -> Outcome:
-        tenant = Tenant.objects.filter(slug=slug).first()
-        if tenant is None:
-            create_tenant(fields, by=self.by)
-            return Outcome("tenant", slug, created=True)
-        before = tenant_fields(tenant)
-        after = tenant_fields(update_tenant(tenant, fields, by=self.by))
-        return Outcome("tenant", slug, created=False, changed=check.differences(before, after))
+    def _shared(self, name: str, fields: dict[str, Any]) -> Outcome:
+        section = SHARED[name]
+        before = section.read()
+        with self._placed((name,), name):
+            section.write(fields, by=self.by)
+        changed = check.differences(before, dict.fromkeys(before) | section.read())
+        return Outcome("settings", name, changed=changed)
 
-    def _pool(self, slug: str, fields: dict[str, Any]) -> tuple[Pool, Outcome]:
-        existing = Pool.objects.filter(slug=slug).first()
-        before = declared_pool(existing) if existing else None
-        pool = write_pool(existing, fields, by=self.by, check_later=True)
-        changed = check.differences(before, declared_pool(pool)) if before else {}
-        return pool, Outcome("pool", slug, created=existing is None, changed=changed)
+    def _other(self, entry: _Entry) -> None:
+        listing = LISTINGS[entry.path[0]]
+        existing = listing.model.objects.filter(slug=entry.outcome.slug).first()
+        entry.before = listing.read(existing) if existing else None
+        entry.written(listing.read(listing.write(entry.fields, by=self.by)))
 
-    def _knobs(self, pool: Pool, outcome: Outcome, fields: dict[str, Any]) -> Outcome:
-        if outcome.created:
+    def _tenant(self, entry: _Entry) -> None:
+        existing = Tenant.objects.filter(slug=entry.outcome.slug).first()
+        entry.before = declared_tenants([existing])[0] if existing else None
+        entry.row = write_tenant(existing, entry.fields, by=self.by)
+
+    def _slos(self, entry: _Entry) -> None:
+        write_slos(entry.row, entry.fields, by=self.by)
+        entry.written(declared_tenants([entry.row])[0])
+
+    def _pool(self, entry: _Entry) -> None:
+        existing = Pool.objects.filter(slug=entry.outcome.slug).first()
+        entry.before = declared_pool(existing, by=self.by) if existing else None
+        entry.row = write_pool(existing, entry.fields, by=self.by, check_later=True)
+        entry.written(declared_pool(entry.row, by=self.by))
+
+    def _knobs(self, entry: _Entry) -> None:
+        pool, outcome = entry.row, entry.outcome
+        if outcome.created and pool.is_managed:
             check_new_pool(pool)
-        wanted = wanted_values(pool, fields)
-        last_file = None if self.force else pool.declared
-        edits = propose_edits(pool, wanted, by=self.by, last_file=last_file)
+        wanted = wanted_values(pool, entry.fields)
+        edits = propose_edits(
+            pool, wanted, by=self.by, last_file=None if self.force else pool.declared
+        )
         Pool.objects.filter(pk=pool.pk).update(declared=pool.declared | wanted)
         outcome.notes = edits.notes
+        if entry.fields.get("knobs") and not wanted:
+            outcome.notes.append("Its knobs are not read from the target yet. Apply it again then.")
         outcome.proposed = [
             {"id": change.pk, "knob": change.knob, "from": change.from_value, "to": change.to_value}
             for change in edits.proposed
         ]
-        return outcome
 
     @contextmanager
     def _placed(self, path: Path, thing: str = "") -> Iterator[None]:

@@ -1,5 +1,6 @@
 """Read YAML into plain values, within limits, and remember the line that each came from."""
 
+import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -13,17 +14,20 @@ from tuning.files.text import decoded
 MAX_BYTES = 2 * 2**20
 MAX_DEPTH = 20
 MAX_VALUES = 200_000  # An alias counts as all the values that it stands for.
+_NO_CHARACTER = "This text holds an escape that stands for no character."
 _TOO_LARGE = f"It is larger than {MAX_BYTES // 2**20} MiB. Split it into several files."
 
 # What stands under these keys is text however it looks: `mode: off`, `slug: 007`, `name: No`.
-_TEXT_KEYS = {"slug", "name", "tenants", "class", "mode", "pool", "revision", "auto_hours"}
+_TEXT_KEYS = {"slug", "name", "tenants", "class", "mode", "pool", "revision", "version"}
+# The keys under these are tenants' slugs, and say nothing of their values.
+_BY_TENANT_KEYS = {"tenant_timeouts_ms"}
 # A model's own input is passed on as JSON would read it: `no` is a word there.
 _JSON_KEY = "example_input"
 _NULLS = {"", "~", "null"}
 _SWITCHES = {"true": True, "false": False}
 _WORD_SWITCHES = _SWITCHES | {"yes": True, "on": True, "no": False, "off": False}
 _WHOLE = re.compile(r"[-+]?\d{1,30}(_\d{3}){0,9}", re.ASCII)
-_FRACTION = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,2})?", re.ASCII)
+_FRACTION = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?", re.ASCII)
 
 Path = tuple[str, ...]
 
@@ -57,8 +61,11 @@ def read_document(text: str) -> Document:
     """Raises Unreadable."""
     if len(text) > MAX_BYTES:
         raise Unreadable(_TOO_LARGE, 1)
+    reader = _Reader(yaml.parse(text, yaml.SafeLoader))
     try:
-        return _Reader(yaml.parse(text, yaml.SafeLoader)).read()
+        return reader.read()
+    except (ValueError, OverflowError):  # PyYAML lets these out for an escape past U+10FFFF.
+        raise Unreadable(_NO_CHARACTER, reader.last_line) from None
     except yaml.MarkedYAMLError as error:
         raise _syntax_error(error) from None
     except yaml.reader.ReaderError as error:
@@ -84,6 +91,10 @@ class _Reader:
         self._anchors: dict[str, tuple[Any, int, int]] = {}  # Its value, size and height.
         self._values = 0
         self._deepest = 0
+
+    @property
+    def last_line(self) -> int:
+        return max(self._document.lines.values(), default=1)
 
     def read(self) -> Document:
         for event in self._events:
@@ -118,8 +129,8 @@ class _Reader:
         if isinstance(event, yaml.SequenceStartEvent):
             return self._list(path)
         if any("\ud800" <= letter <= "\udfff" or letter == "\0" for letter in event.value):
-            raise _at(event, "This text holds an escape that stands for no character.")
-        return event.value if event.style or event.tag else _plain_scalar(event.value, path)
+            raise _at(event, _NO_CHARACTER)
+        return event.value if event.style or event.tag else plain_scalar(event.value, path)
 
     def _list(self, path: Path) -> list[Any]:
         items: list[Any] = []
@@ -141,7 +152,7 @@ class _Reader:
                 raise _at(key, f'"{key.value[:80]}" is given twice, first on line {first}.')
             self._document.lines[inner] = _line(key)
             value = self._value(next(self._events), inner)
-            if key.value == "<<":
+            if key.value == "<<" and not key.style:
                 merged = _merged(key, value) | merged
             else:
                 own[key.value] = value
@@ -163,19 +174,20 @@ def _merged(key: Any, value: Any) -> dict[str, Any]:
     return {name: one for source in reversed(sources) for name, one in source.items()}
 
 
-def _plain_scalar(text: str, path: Path) -> Any:
-    """As YAML 1.2 reads it, so 010 is ten and 1e3 a number; but yes, no, on and off are switches."""
+def plain_scalar(text: str, path: Path) -> Any:
+    """As in YAML 1.2, 010 is ten and 1e3 a number; but yes, no, on and off are switches."""
     if text.lower() in _NULLS:
         return None
     key = next((part for part in reversed(path) if not part.isdecimal()), "")
-    if key in _TEXT_KEYS and _JSON_KEY not in path:
+    if key in _TEXT_KEYS and not {_JSON_KEY, *_BY_TENANT_KEYS} & set(path):
         return text
     switches = _SWITCHES if _JSON_KEY in path else _WORD_SWITCHES
     if text.lower() in switches:
         return switches[text.lower()]
     if _WHOLE.fullmatch(text):
         return int(text)
-    return float(text) if len(text) < 100 and _FRACTION.fullmatch(text) else text
+    is_fraction = len(text) < 100 and _FRACTION.fullmatch(text) and math.isfinite(float(text))
+    return float(text) if is_fraction else text
 
 
 def _line(event: Any) -> int:

@@ -9,10 +9,11 @@ from django.conf import settings
 
 from tenants import fields as check
 from tenants.access import TUNER, Actor
-from tenants.errors import Invalid
+from tenants.errors import Invalid, unknown
 from tuning.changes import propose
 from tuning.models import Change
 from tuning.states import State
+from tuning.targets.registry import target_of
 from workers.models import Pool
 from workers.runtime.spec import checked_model
 from workers.scheduling.knobs import checked_knobs
@@ -33,6 +34,8 @@ def wanted_values(pool: Pool, fields: Mapping[str, Any]) -> dict[str, Any]:
     """The knobs and the model in `fields`, checked together with those that stay."""
     given = check.checked_field("knobs", fields.get("knobs", {}), check.mapping)
     with check.within("knobs"):
+        if not pool.is_managed:
+            return _wanted_of_target(pool, given)
         knobs = checked_knobs(pool.knobs | given).to_json()
     wanted = {name: knobs[name] for name in given}
     if "model" in fields:
@@ -48,7 +51,7 @@ def propose_edits(
     With `last_file`, the values last applied from a file, one that is merely old is left alone.
     """
     edits, previous = Edits(), None
-    live = pool.setting.to_json() | {"model": pool.model}
+    live = target_of(pool).values()
     for knob in _in_safe_order(live, wanted):
         to, history = wanted[knob], list(pool.changes.filter(knob=knob))
         if waiting := _on_its_way(history, live[knob], to):
@@ -80,6 +83,14 @@ def _propose(pool: Pool, knob: str, to: Any, by: Actor, after: Change | None) ->
         raise Invalid(str(error), knob if knob == "model" else f"knobs.{knob}") from None
 
 
+def _wanted_of_target(pool: Pool, given: dict[str, Any]) -> dict[str, Any]:
+    """Nothing until the target has been read: only then are its knobs known."""
+    live = target_of(pool).values()
+    for knob in given.keys() - live.keys() if live else ():
+        raise Invalid(unknown("knob", knob, live), knob)
+    return given if live else {}
+
+
 def _wanted_model(live: dict[str, Any], value: Any) -> dict[str, Any]:
     """Omitted fields stay and null removes one, unless this is another model altogether."""
     given = check.checked_field("model", value, check.mapping)
@@ -89,12 +100,12 @@ def _wanted_model(live: dict[str, Any], value: Any) -> dict[str, Any]:
 
 
 def _in_safe_order(live: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:
-    """As they were written, except that the minimum never passes the cap on the way."""
+    """As written, but when both replica bounds move, the one that cannot cross the other leads."""
     order = [knob for knob in wanted if wanted[knob] != live[knob]]
-    if wanted.get("min_replicas", 0) > live["max_replicas"]:
-        order.sort(key=lambda knob: knob != "max_replicas")
-    elif wanted.get("max_replicas", live["min_replicas"]) < live["min_replicas"]:
-        order.sort(key=lambda knob: knob != "min_replicas")
+    if {"min_replicas", "max_replicas"} <= set(order):
+        bounds = wanted["min_replicas"], live["max_replicas"]
+        is_past_cap = all(type(bound) is int for bound in bounds) and bounds[0] > bounds[1]
+        order.sort(key=lambda knob: knob != ("max_replicas" if is_past_cap else "min_replicas"))
     return order
 
 

@@ -1,13 +1,14 @@
 """Write the YAML that `apply` reads."""
 
-import re
 from typing import Any
 
 import yaml
 
+from controlplane.declared.document import plain_scalar
 from controlplane.declared.pools import declared_pool
+from controlplane.declared.shared import LISTINGS, SHARED
+from controlplane.declared.tenants import declared_tenants
 from tenants.access import Actor, Role
-from tenants.actions import tenant_fields
 from tenants.models import Tenant
 from workers.models import Pool
 
@@ -17,20 +18,31 @@ class _Dumper(yaml.SafeDumper):
         return True
 
 
-# PyYAML would leave these texts bare, and they would come back as numbers or switches.
-_Dumper.add_implicit_resolver(
-    "tag:yaml.org,2002:float",
-    re.compile(r"^([-+.\d][-+.\d_e]*|true|false|yes|no|on|off|null)$", re.IGNORECASE),
-    None,
-)
+def _text(dumper: yaml.SafeDumper, text: str) -> yaml.ScalarNode:
+    """Quoted wherever PyYAML's own choice would come back as a number, a switch or other text."""
+    is_safe = text.isprintable() and plain_scalar(text, ()) == text
+    return dumper.represent_scalar("tag:yaml.org,2002:str", text, None if is_safe else '"')
+
+
+_Dumper.add_representer(str, _text)
 
 
 def export_text(*, by: Actor) -> str:
-    """Every tenant and pool that is not archived, with its live knobs. It holds no secret."""
+    """All that is not archived, with the live knobs. It holds no secret."""
     by.require(Role.VIEWER)
     pools = Pool.objects.filter(archived_at=None).prefetch_related("tenants")
-    declared = {
-        "tenants": [tenant_fields(tenant) for tenant in Tenant.objects.filter(archived_at=None)],
-        "pools": [declared_pool(pool) for pool in pools],
+    declared: dict[str, Any] = {
+        "tenants": declared_tenants(Tenant.objects.filter(archived_at=None)),
+        "pools": [declared_pool(pool, by=by) for pool in pools],
     }
-    return yaml.dump(declared, Dumper=_Dumper, sort_keys=False, allow_unicode=True)
+    more = {
+        name: [listing.read(row) for row in listing.model.objects.all()]
+        for name, listing in LISTINGS.items()
+        if by.may(listing.least_reader)
+    }
+    shared = {name: section.read() for name, section in SHARED.items()}
+    return yaml_text(declared | {name: value for name, value in (more | shared).items() if value})
+
+
+def yaml_text(value: Any) -> str:
+    return yaml.dump(value, Dumper=_Dumper, sort_keys=False, allow_unicode=True)

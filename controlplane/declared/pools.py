@@ -7,19 +7,20 @@ from django.db import transaction
 
 from controlplane.declared.edits import propose_edits, wanted_values
 from tenants import fields as check
-from tenants.access import Actor
+from tenants.access import Actor, Role
+from tenants.errors import Invalid
+from tuning.attaching.actions import create_attached_pool, update_attachment
+from tuning.attaching.block import attach_fields
 from tuning.controls import configure, tuning_fields
-from workers.actions import POOL_FIELDS, create_pool, pool_fields, update_pool
+from workers.actions import POOL_CHECKS, create_pool, pool_fields, update_pool
 from workers.models import Pool
 
-_FIELDS: dict[str, check.Check] = dict.fromkeys(POOL_FIELDS, lambda value: value) | {
-    "tuning": check.mapping
-}
 
-
-def declared_pool(pool: Pool) -> dict[str, Any]:
-    """The pool as the YAML and the API spell it."""
-    return pool_fields(pool) | {"tuning": tuning_fields(pool)}
+def declared_pool(pool: Pool, *, by: Actor | None = None) -> dict[str, Any]:
+    """The pool as the YAML and the API spell it. Only an admin gets the addresses in `attach`."""
+    shows_attach = not pool.is_managed and by and by.may(Role.ADMIN)
+    attach = {"attach": attach_fields(pool)} if shows_attach else {}
+    return pool_fields(pool) | attach | {"tuning": tuning_fields(pool)}
 
 
 @transaction.atomic
@@ -35,12 +36,24 @@ def write_pool(
     pool: Pool | None, fields: Mapping[str, Any], *, by: Actor, check_later: bool = False
 ) -> Pool:
     """Write all that takes effect at once: for a pool that exists, not its knobs or model."""
-    given = check.checked(fields, _FIELDS)
-    tuning = given.pop("tuning", {})
-    if pool is None:
-        pool = create_pool(given, by=by, check_later=check_later)
+    check.only(fields, [*POOL_CHECKS, "model", "attach", "knobs", "tuning"])
+    is_attached = not pool.is_managed if pool else "attach" in fields
+    if (stray := "model" if is_attached else "attach") in fields:
+        raise Invalid("A pool has either a model or an attach block, and keeps its kind.", stray)
+    if pool is not None:
+        update_pool(pool, _some(fields), by=by)
+        if "attach" in fields:
+            update_attachment(pool, fields["attach"], by=by)
+    elif is_attached:
+        pool = create_attached_pool(_some(fields, "attach"), by=by)
     else:
-        update_pool(pool, {k: v for k, v in given.items() if k not in ("knobs", "model")}, by=by)
+        pool = create_pool(_some(fields, "model", "knobs"), by=by, check_later=check_later)
     with check.within("tuning"):
-        configure(pool, tuning, by=by)
+        configure(
+            pool, check.checked_field("tuning", fields.get("tuning", {}), check.mapping), by=by
+        )
     return pool
+
+
+def _some(fields: Mapping[str, Any], *more: str) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if name in (*POOL_CHECKS, *more)}

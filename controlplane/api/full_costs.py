@@ -1,0 +1,159 @@
+"""The full cost, day by day or summed; forecasts; and what changes have saved."""
+
+from typing import Any
+
+from django.http import HttpResponse
+from drf_spectacular.types import OpenApiTypes
+from drf_spectacular.utils import extend_schema
+from rest_framework import serializers
+from rest_framework.decorators import action
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from controlplane.api.base import Routes
+from controlplane.api.costs import CostQuery, billed
+from controlplane.api.downloads import CSV, download
+from controlplane.api.fields import Moment, Slug, Usd
+from controlplane.api.periods import PeriodQuery, this_month_unless
+from tenants.models import Tenant
+from tuning.savings import savings
+from workers.billing.full_costs import FullCost, cost_lines, full_costs
+from workers.billing.outlook import installation_outlook
+from workers.billing.statements import costs_csv
+from workers.models import Pool
+
+_INTERNAL = ("failure_usd", "penalty_usd", "engineer_usd", "full_usd", "full_usd_per_1000")
+
+
+class FullCostSerializer(serializers.Serializer):
+    """`usd` is the share of the bill. The tenant role gets none of the amounts beyond it."""
+
+    requests = serializers.IntegerField()
+    compute_usd = Usd()
+    retry_usd = Usd()
+    idle_usd = Usd()
+    usd = Usd(help_text="Compute, retries and idle time.")
+    failure_usd = Usd(required=False)
+    penalty_usd = Usd(required=False)
+    engineer_usd = Usd(required=False)
+    full_usd = Usd(required=False, help_text="`usd`, failures, penalties and engineer hours.")
+    compute_usd_per_1000 = Usd(allow_null=True)
+    full_usd_per_1000 = Usd(required=False, allow_null=True)
+    estimated = serializers.BooleanField()
+
+
+class CostLineSerializer(FullCostSerializer):
+    day = serializers.DateField(required=False)
+    tenant = Slug(required=False, help_text="Absent for what is on no tenant, or is on all.")
+    pool = Slug(required=False)
+
+
+class FullCostsSerializer(serializers.Serializer):
+    total = FullCostSerializer()
+    tenants = CostLineSerializer(many=True)
+    pools = CostLineSerializer(many=True)
+
+
+def figures(cost: FullCost, *, full: bool = True, **labels: Any) -> dict[str, Any]:
+    """What FullCostSerializer reads, with the labels that are not empty."""
+    shown = cost.amounts | {
+        "requests": cost.spend.requests,
+        "compute_usd_per_1000": cost.spend.compute_usd_per_1000,
+        "full_usd_per_1000": cost.usd_per_1000,
+        "estimated": cost.spend.estimated,
+    }
+    allowed = {name: value for name, value in shown.items() if full or name not in _INTERNAL}
+    return {name: label for name, label in labels.items() if label} | allowed
+
+
+class OutlookSerializer(serializers.Serializer):
+    """This month against its cap."""
+
+    spend_usd = Usd()
+    forecast_usd = Usd(allow_null=True, help_text="For the month's end. Null with no history.")
+    cap_usd = Usd(allow_null=True)
+    cap_used = serializers.FloatField(allow_null=True, help_text="1 is all of it.")
+    cap_reached_at = Moment(allow_null=True, help_text="When the forecast passes the cap.")
+
+
+class SavingSerializer(serializers.Serializer):
+    change = serializers.IntegerField(source="change.pk")
+    usd_per_hour = Usd(help_text="Below 0, the change costs more.")
+    against = serializers.ChoiceField(["replay", "before"])
+    hours = serializers.FloatField()
+    usd = Usd()
+    is_spare_capacity = serializers.BooleanField()
+
+
+class SavingsSerializer(serializers.Serializer):
+    saved_usd = Usd()
+    spare_capacity_usd = Usd(help_text="Freed on hosts that are always paid for.")
+    changes = SavingSerializer(many=True)
+
+
+class LineQuery(CostQuery):
+    tenant = serializers.CharField(required=False)
+
+
+class FullCostRoutes(Routes):
+    filter_backends = []
+
+    @extend_schema(parameters=[LineQuery], responses=FullCostsSerializer)
+    @action(["get"], detail=False)
+    def full(self, request: Request) -> Response:
+        """The bill with failures, SLO penalties and engineer hours, by default for this month."""
+        costs = full_costs(**self._asked())
+        tenants, pools = _slugs(Tenant), _slugs(Pool)
+        shown = {
+            "total": figures(costs.total),
+            "tenants": [figures(cost, tenant=tenants[pk]) for pk, cost in costs.tenants.items()],
+            "pools": [figures(cost, pool=pools[pk]) for pk, cost in costs.pools.items()],
+        }
+        return Response(FullCostsSerializer(shown).data)
+
+    @extend_schema(parameters=[LineQuery], responses=CostLineSerializer(many=True))
+    @action(["get"], detail=False, serializer_class=CostLineSerializer)
+    def daily(self, request: Request) -> Response:
+        """A line for each day, tenant and pool."""
+        tenants, pools = _slugs(Tenant), _slugs(Pool)
+        return self.show_page(
+            [
+                figures(cost, day=day, tenant=tenants.get(tenant), pool=pools.get(pool or 0))
+                for (day, tenant, pool), cost in cost_lines(**self._asked()).items()
+            ]
+        )
+
+    @extend_schema(parameters=[LineQuery], responses={(200, CSV): OpenApiTypes.STR})
+    @action(["get"], detail=False)
+    def csv(self, request: Request) -> HttpResponse:
+        """The same lines, for a spreadsheet."""
+        return download(costs_csv(**self._asked()), "costs.csv", CSV)
+
+    @extend_schema(responses=OutlookSerializer)
+    @action(["get"], detail=False)
+    def forecast(self, request: Request) -> Response:
+        """The whole installation's month."""
+        return Response(OutlookSerializer(installation_outlook()).data)
+
+    @extend_schema(parameters=[PeriodQuery], responses=SavingsSerializer)
+    @action(["get"], detail=False)
+    def savings(self, request: Request) -> Response:
+        """What kept changes have saved, as measured, by default in this month."""
+        saved = savings(*this_month_unless(self.query(PeriodQuery)))
+        return Response(SavingsSerializer(saved).data)
+
+    def _asked(self) -> dict[str, Any]:
+        given = self.query(LineQuery)
+        start, end = this_month_unless(given)
+        tenant = billed(Tenant, given.get("tenant"))
+        return {
+            "start": start,
+            "end": end,
+            "pool": billed(Pool, given.get("pool")),
+            "tenants": [tenant] if tenant else None,
+            "idle": given.get("idle"),
+        }
+
+
+def _slugs(model: type[Tenant | Pool]) -> dict[int, str]:
+    return dict(model.objects.values_list("pk", "slug"))

@@ -1,0 +1,92 @@
+"""One tenant's statements, forecast and SLO attainment."""
+
+from django.conf import settings
+from django.http import HttpResponse
+from drf_spectacular.types import OpenApiTypes
+from drf_spectacular.utils import extend_schema
+from rest_framework import serializers
+from rest_framework.decorators import action
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from controlplane.api.downloads import CSV, download
+from controlplane.api.fields import KeywordSerializer, Moment, Slug
+from controlplane.api.full_costs import (
+    CostLineSerializer,
+    FullCostSerializer,
+    OutlookSerializer,
+    figures,
+)
+from controlplane.api.slos import AttainmentSerializer
+from controlplane.api.tenants import TenantPartRoutes
+from tenants.access import Role
+from tenants.arithmetic.periods import month_bounds
+from workers.billing.attainment import attainments
+from workers.billing.outlook import tenant_outlooks
+from workers.billing.statements import billed_months, costs_csv, month_named, statement
+
+_MONTH = "statements/(?P<month>[0-9]{4}-[0-9]{2})"
+
+
+class MonthSerializer(serializers.Serializer):
+    month = serializers.CharField(help_text="Such as `2026-03`.")
+
+
+class StatementSerializer(MonthSerializer, KeywordSerializer):
+    tenant = Slug()
+    from_ = Moment()
+    to = Moment()
+    is_final = serializers.BooleanField(help_text="The month is over, and its last windows are in.")
+    total = FullCostSerializer()
+    pools = CostLineSerializer(many=True)
+    days = CostLineSerializer(many=True)
+    slos = AttainmentSerializer(many=True)
+
+
+class StatementRoutes(TenantPartRoutes):
+    @extend_schema(responses=AttainmentSerializer(many=True))
+    @action(["get"], detail=True, serializer_class=AttainmentSerializer)
+    def slos(self, request: Request, slug: str) -> Response:
+        """Attainment and error budget of each of its SLOs, over 28 days."""
+        tenant = self.get_object()
+        return self.show_page(attainments([tenant])[tenant.pk])
+
+    @action(["get"], detail=True, serializer_class=OutlookSerializer)
+    def forecast(self, request: Request, slug: str) -> Response:
+        """Its month against its cap."""
+        tenant = self.get_object()
+        return self.show(tenant_outlooks([tenant])[tenant.pk])
+
+    @extend_schema(responses=MonthSerializer(many=True), operation_id="tenants_statements_list")
+    @action(["get"], detail=True, serializer_class=MonthSerializer)
+    def statements(self, request: Request, slug: str) -> Response:
+        """The months that have a statement, newest first."""
+        self.get_object()
+        return self.show_page([{"month": f"{month:%Y-%m}"} for month in billed_months()])
+
+    @action(["get"], detail=True, url_path=_MONTH, serializer_class=StatementSerializer)
+    def statement(self, request: Request, slug: str, month: str) -> Response:
+        """Its statement for one month."""
+        made, full = statement(self.get_object(), month_named(month)), self.actor.may(Role.VIEWER)
+        pools = {pool: cost for pool, cost in made.pools.items() if full or pool}
+        return self.show(
+            {
+                "month": month,
+                "tenant": slug,
+                "from": made.start,
+                "to": made.end,
+                "is_final": made.is_final,
+                "total": figures(made.total, full=full),
+                "pools": [figures(cost, full=full, pool=pool) for pool, cost in pools.items()],
+                "days": [figures(cost, full=full, day=day) for day, cost in made.days.items()],
+                "slos": made.slos,
+            }
+        )
+
+    @extend_schema(responses={(200, CSV): OpenApiTypes.STR})
+    @action(["get"], detail=True, url_path=f"{_MONTH}/csv")
+    def statement_csv(self, request: Request, slug: str, month: str) -> HttpResponse:
+        """The same statement, for a spreadsheet."""
+        tenant, period = self.get_object(), month_bounds(month_named(month), settings.BILLING_ZONE)
+        text = costs_csv(*period, tenants=[tenant], full=self.actor.may(Role.VIEWER))
+        return download(text, f"{slug}-{month}.csv", CSV)

@@ -1,0 +1,19 @@
+"""A pool's recorded arrivals, for the command and the route that export them."""
+
+from datetime import datetime
+
+from tenants.errors import Invalid
+from tuning.engine.arrivals import Arrivals
+from workers.arrivals import read_arrivals
+from workers.models import Pool
+
+FORMATS = ("csv", "jsonl")
+MAX_ARRIVALS = 1_000_000
+
+
+def recorded_arrivals(pool: Pool, start: datetime, end: datetime, limit: int) -> Arrivals:
+    """The newest unbroken stretch of up to `limit`, on the epoch's clock."""
+    if not pool.is_managed:
+        raise Invalid(f'Pool "{pool}" is attached: its requests do not pass through Batchwright.')
+    recorded = read_arrivals(pool, start, end, limit)
+    return Arrivals.of(recorded.times_s * 1000, recorded.tenants, recorded.sizes)
