@@ -1,4 +1,4 @@
-"""What kept changes have saved: the hourly cost measured after each, against the cost without it."""
+"""What kept changes have saved: the hourly cost measured after each, against that without it."""
 
 from collections import defaultdict
 from dataclasses import dataclass

@@ -18,9 +18,18 @@ def _quarter_days(text: str) -> int:
     return int(text)
 
 
+def _address(text: str) -> str:
+    if not text.startswith(("http://", "https://")):
+        raise ValueError(f'"{text}" must start with http:// or https://.')
+    return text.rstrip("/")
+
+
 # Days, months and caps follow this zone. Django's own TIME_ZONE stays UTC.
 BILLING_ZONE = setting("TIME_ZONE", ZoneInfo("UTC"), _zone)
 
 KEEP_WINDOWS_H = setting("KEEP_WINDOWS_H", 48, count)
 KEEP_QUARTERS_D = setting("KEEP_QUARTERS_D", 35, _quarter_days)
 KEEP_MONTHS = setting("KEEP_MONTHS", 13, count)
+
+# Where people open the dashboard. With it, an alert's message links to its page.
+PUBLIC_URL = setting("PUBLIC_URL", "", _address)

@@ -1,4 +1,4 @@
-"""What missed SLOs cost. A month is judged as a whole, so its penalties can change until it ends."""
+"""What missed SLOs cost. A month is judged as a whole, so its penalties change until it ends."""
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator

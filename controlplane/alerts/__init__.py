@@ -1,0 +1,1 @@
+"""Notice what needs a person, and tell them once."""

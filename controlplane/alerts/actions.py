@@ -1,0 +1,138 @@
+"""Set destinations, which only an admin may, and silences, which an operator may."""
+
+import uuid
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any
+
+from django.db import transaction
+from django.utils import timezone
+
+from controlplane.alerts.sending import Message, Undelivered, apprise_service, send
+from controlplane.models import Alert, Destination, Silence
+from tenants import audit, secrets
+from tenants import fields as check
+from tenants.access import Actor, Role
+from tenants.actions import tenant_named
+from tenants.errors import Conflict, Invalid
+from tuning.attaching import endpoint
+from workers.actions import pool_named
+
+_KIND = check.one_of("kind of alert", Alert.Kind.values)
+_SHORTEST_KEY = 16
+
+
+def _kinds(value: Any) -> list[str]:
+    if not isinstance(value, list):
+        raise ValueError("a list, such as [slo_burn, cap]")
+    return sorted({_KIND(kind) for kind in value})
+
+
+def _url(value: Any) -> str:
+    if value in (None, ""):
+        return ""
+    endpoint.url(value)
+    return str(value).strip()  # A receiver may need its trailing slash.
+
+
+_DESTINATION: dict[str, check.Check] = {
+    "slug": check.slug,
+    "type": check.one_of("type of destination", Destination.Type.values),
+    "secret": secrets.checked_name,
+    "url": _url,
+    "kinds": _kinds,
+    "min_severity": check.one_of("severity", Alert.Severity.values),
+    "enabled": check.switch,
+}
+_SILENCE: dict[str, check.Check] = {
+    "kind": lambda value: _KIND(value) if value else "",
+    "tenant": check.optional(tenant_named),
+    "pool": check.optional(pool_named),
+    "duration_s": check.number(1, 31 * 86_400),
+    "reason": check.text(500),
+}
+
+
+def destination_fields(destination: Destination) -> dict[str, Any]:
+    """As the YAML and the API spell it. `secret` is a name. Show these only to an admin."""
+    return {name: getattr(destination, name) for name in _DESTINATION}
+
+
+@transaction.atomic
+def save_destination(fields: Mapping[str, Any], *, by: Actor) -> Destination:
+    """Create or edit the destination with this slug. Omitted fields stay."""
+    by.require(Role.ADMIN)
+    given = check.checked(fields, _DESTINATION, required=["slug"])
+    destination = Destination.objects.select_for_update().filter(slug=given["slug"]).first()
+    if destination is None:
+        check.checked(fields, _DESTINATION, required=["type", "secret"])
+        destination = Destination(min_severity=Alert.Severity.WARNING.value)
+    before, verb = destination_fields(destination), "updated" if destination.pk else "created"
+    for name, value in given.items():
+        setattr(destination, name, value)
+    if changed := check.differences(before, destination_fields(destination)):
+        if changed.keys() & {"type", "secret", "url"}:
+            _check_usable(destination)
+        destination.save()
+        # The log has more readers than a destination does, and a URL's path can be a credential.
+        audit.record(
+            by, f"destination.{verb}", f"destination:{destination.slug}", set=list(changed)
+        )
+    return destination
+
+
+@transaction.atomic
+def delete_destination(destination: Destination, *, by: Actor) -> None:
+    by.require(Role.ADMIN)
+    if Destination.objects.filter(pk=destination.pk).delete()[0]:
+        audit.record(by, "destination.deleted", f"destination:{destination.slug}")
+
+
+def try_destination(destination: Destination, *, by: Actor) -> None:
+    """Send a test message now. Raises Conflict, with the reason, when it is not taken."""
+    by.require(Role.ADMIN)
+    audit.record(by, "destination.tried", f"destination:{destination.slug}")
+    message = Message("test", "A test from Batchwright", f"{by.name} sent it. Nothing is wrong.")
+    try:
+        send(destination, message, str(uuid.uuid4()))
+    except Undelivered as error:
+        raise Conflict(str(error)) from None
+
+
+@transaction.atomic
+def silence(fields: Mapping[str, Any], *, by: Actor) -> Silence:
+    """One that names no kind, tenant or pool silences every alert."""
+    by.require(Role.OPERATOR)
+    given = check.checked(fields, _SILENCE, required=["duration_s", "reason"])
+    if not given["reason"]:
+        raise Invalid("A silence needs a reason, for whoever is on call next.", "reason")
+    ends_at = timezone.now() + timedelta(seconds=given.pop("duration_s"))
+    made = Silence.objects.create(**given, ends_at=ends_at, created_by=by.name)
+    named = {name: str(value) for name, value in given.items() if value}
+    audit.record(by, "silence.created", f"silence:{made.pk}", ends_at=ends_at, **named)
+    return made
+
+
+@transaction.atomic
+def end_silence(made: Silence, *, by: Actor) -> None:
+    by.require(Role.OPERATOR)
+    now = timezone.now()
+    if Silence.objects.filter(pk=made.pk, ends_at__gt=now).update(ends_at=now):
+        audit.record(by, "silence.ended", f"silence:{made.pk}")
+    made.refresh_from_db()
+
+
+def _check_usable(destination: Destination) -> None:
+    is_webhook, secret = (
+        destination.type == Destination.Type.WEBHOOK,
+        secrets.read(destination.secret),
+    )
+    if is_webhook != bool(destination.url):
+        raise Invalid("A webhook needs a url. An Apprise URL goes in the secret instead.", "url")
+    if is_webhook and len(secret) < _SHORTEST_KEY:
+        raise Invalid(f"A signing key needs at least {_SHORTEST_KEY} characters.", "secret")
+    if not is_webhook:
+        try:
+            apprise_service(secret)
+        except Undelivered as error:
+            raise Invalid(str(error), "secret") from None

@@ -1,0 +1,47 @@
+"""The alerts, silences and destinations that an actor may see."""
+
+from django.db.models import Case, Exists, OuterRef, Q, QuerySet, Subquery, Value, When
+from django.utils import timezone
+
+from controlplane.models import Alert, Delivery, Destination, Silence
+from tenants.access import Actor, Role
+
+STATES = ("firing", "silenced", "ended")
+
+
+def visible_alerts(actor: Actor) -> QuerySet[Alert]:
+    """Newest first, each with a `state` to show and to filter by."""
+    covering = _silences().filter(
+        Q(kind="") | Q(kind=OuterRef("kind")),
+        Q(tenant=None) | Q(tenant=OuterRef("tenant")),
+        Q(pool=None) | Q(pool=OuterRef("pool")),
+    )
+    state = Case(
+        When(ended_at__isnull=False, then=Value("ended")),
+        When(Exists(covering), then=Value("silenced")),
+        default=Value("firing"),
+    )
+    alerts = Alert.objects.filter(fired_at__isnull=False).select_related("tenant", "pool")
+    if not actor.may(Role.VIEWER):
+        alerts = alerts.filter(tenant=actor.tenant_id or 0)
+    return alerts.annotate(state=state).order_by("-fired_at", "-id")
+
+
+def visible_silences(actor: Actor) -> QuerySet[Silence]:
+    """Those in force."""
+    silences = _silences().select_related("tenant", "pool")
+    return silences if actor.may(Role.VIEWER) else silences.none()
+
+
+def visible_destinations(actor: Actor) -> QuerySet[Destination]:
+    """Each with `last_sent_at`, and the `last_error` of its newest attempt, if that failed."""
+    tried = Delivery.objects.filter(destination=OuterRef("pk"), attempts__gt=0).order_by("-id")
+    destinations = Destination.objects.annotate(
+        last_error=Subquery(tried.values("error")[:1]),
+        last_sent_at=Subquery(tried.exclude(sent_at=None).values("sent_at")[:1]),
+    )
+    return destinations if actor.may(Role.ADMIN) else destinations.none()
+
+
+def _silences() -> QuerySet[Silence]:
+    return Silence.objects.filter(ends_at__gt=timezone.now())

@@ -1,0 +1,120 @@
+import uuid
+
+from django.db import models
+from django.utils import timezone
+
+from tenants.models import Tenant
+from workers.models import Pool
+
+
+class Alert(models.Model):
+    """One spell of one condition. It is pending until `fired_at`, and then fires until it ends."""
+
+    class Kind(models.TextChoices):
+        SLO_BURN = "slo_burn", "SLO burn"
+        CAP = "cap", "Cost cap"
+        STALE_DATA = "stale_data", "Stale data"
+        PROPOSAL = "proposal", "Waiting proposal"
+        ROLLBACK = "rollback", "Rollback"
+        CHANGE = "change", "Failed or inconclusive change"
+        DRIFT = "drift", "Drift"
+
+    class Severity(models.TextChoices):
+        WARNING = "warning"
+        CRITICAL = "critical"
+
+    key = models.CharField(max_length=200)
+    kind = models.CharField(max_length=15, choices=Kind)
+    severity = models.CharField(max_length=10, choices=Severity)
+    tenant = models.ForeignKey(Tenant, models.PROTECT, null=True, related_name="+")
+    pool = models.ForeignKey(Pool, models.PROTECT, null=True, related_name="+")
+    title = models.TextField()
+    detail = models.TextField()
+    # The page with its chart.
+    path = models.CharField(max_length=300)
+    seen_at = models.DateTimeField()
+    fired_at = models.DateTimeField(null=True)
+    ended_at = models.DateTimeField(null=True, db_index=True)
+
+    class Meta:
+        ordering = ["-id"]
+        constraints = [
+            models.UniqueConstraint(
+                fields=["key"], condition=models.Q(ended_at=None), name="one_open_alert"
+            )
+        ]
+
+
+class Destination(models.Model):
+    """Where messages go. It names its secret, and does not hold it."""
+
+    class Type(models.TextChoices):
+        APPRISE = "apprise"
+        WEBHOOK = "webhook"
+
+    slug = models.SlugField(max_length=63, unique=True)
+    type = models.CharField(max_length=10, choices=Type)
+    # The name of the secret that holds an Apprise URL, or a webhook's signing key.
+    secret = models.CharField(max_length=120)
+    url = models.CharField(max_length=500, blank=True)
+    # Empty is every kind.
+    kinds = models.JSONField(default=list)
+    min_severity = models.CharField(
+        max_length=10, choices=Alert.Severity, default=Alert.Severity.WARNING
+    )
+    enabled = models.BooleanField(default=True)
+
+    class Meta:
+        ordering = ["slug"]
+
+    def wants(self, alert: Alert) -> bool:
+        is_severe = Alert.Severity.CRITICAL == alert.severity or self.min_severity == alert.severity
+        return self.enabled and is_severe and (not self.kinds or alert.kind in self.kinds)
+
+
+class Delivery(models.Model):
+    """One message to one destination, tried until it is taken."""
+
+    class Event(models.TextChoices):
+        FIRED = "fired"
+        ENDED = "ended"
+
+    alert = models.ForeignKey(Alert, models.CASCADE, related_name="deliveries")
+    destination = models.ForeignKey(Destination, models.CASCADE, related_name="deliveries")
+    event = models.CharField(max_length=5, choices=Event)
+    # The same on every attempt, so that a receiver can drop repeats.
+    message_id = models.UUIDField(default=uuid.uuid4)
+    attempts = models.PositiveIntegerField(default=0)
+    # None once it is sent or given up.
+    due_at = models.DateTimeField(null=True, db_index=True)
+    sent_at = models.DateTimeField(null=True)
+    # Why the last attempt failed. It never holds a secret.
+    error = models.TextField(blank=True)
+
+    class Meta:
+        ordering = ["id"]
+        constraints = [
+            models.UniqueConstraint(fields=["alert", "destination", "event"], name="one_message")
+        ]
+
+
+class Silence(models.Model):
+    """Holds back the messages of the alerts that match all that it names."""
+
+    kind = models.CharField(max_length=15, choices=Alert.Kind, blank=True)
+    tenant = models.ForeignKey(Tenant, models.PROTECT, null=True, related_name="+")
+    pool = models.ForeignKey(Pool, models.PROTECT, null=True, related_name="+")
+    reason = models.CharField(max_length=500)
+    created_by = models.CharField(max_length=200)
+    created_at = models.DateTimeField(default=timezone.now)
+    ends_at = models.DateTimeField()
+
+    class Meta:
+        ordering = ["-id"]
+
+    def covers(self, alert: Alert) -> bool:
+        return (
+            self.kind in ("", alert.kind)
+            and self.tenant_id in (None, alert.tenant_id)
+            and self.pool_id in (None, alert.pool_id)
+        )

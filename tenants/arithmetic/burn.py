@@ -1,0 +1,43 @@
+"""When an error budget burns fast enough to tell someone: over a long window and a short one."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+# Below either of these in the long window, a few unlucky requests would be enough.
+LEAST_REQUESTS = 50
+LEAST_MISSES = 5
+
+
+class Count(Protocol):
+    counted: int
+    missed: int
+
+    @property
+    def burn_rate(self) -> float | None: ...
+
+
+@dataclass(frozen=True)
+class BurnRule:
+    """The long window shows that it matters, and the short one that it is still going on."""
+
+    factor: float
+    long_s: int
+    short_s: int
+    is_critical: bool
+
+    def holds(self, counts: Mapping[int, Count], share: float = 1) -> bool:
+        """`counts` are by window length. `share` scales the factor."""
+        long, short = counts.get(self.long_s), counts.get(self.short_s)
+        if not long or not short or long.counted < LEAST_REQUESTS or long.missed < LEAST_MISSES:
+            return False
+        return min(long.burn_rate or 0, short.burn_rate or 0) > self.factor * share
+
+
+RULES = (
+    BurnRule(14.4, 3600, 300, is_critical=True),
+    BurnRule(6, 6 * 3600, 1800, is_critical=True),
+    BurnRule(3, 86_400, 2 * 3600, is_critical=False),
+    BurnRule(1, 3 * 86_400, 6 * 3600, is_critical=False),
+)
+WINDOWS_S = sorted({length_s for rule in RULES for length_s in (rule.long_s, rule.short_s)})
