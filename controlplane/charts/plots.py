@@ -30,18 +30,17 @@ def plot_chart(
     traces = _traces(plot, tenant_ids)
     if plot["x_kind"] == "time" and plot["x"]:
         return _over_time(key, plot, traces, marks)
-    is_number = plot["x_kind"] == "number"
-    x = plot["x"] if is_number else [plain(str(name)) for name in plot["x"]]
+    x = [plain(str(name)) for name in plot["x"]]
     own = [marker(mark["x"], plain(mark["label"])) for mark in plot["marks"]]
     layout = {
         "height": 290,
         "margin": {"b": 70},
         "hovermode": "x unified",
         "xaxis": {
-            "type": "linear" if is_number else "category",
+            "type": "category",
             "title": {"text": plain(plot["x_title"]), "standoff": 6},
         },
-        "yaxis": axis(plot["unit"], log=wants_log(traces)),
+        "yaxis": axis(plot["unit"], log=plot["is_log"] or wants_log(traces)),
         "shapes": [shape for shape, _ in own],
         "annotations": [label for _, label in own],
     }

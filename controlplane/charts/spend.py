@@ -7,7 +7,7 @@ from itertools import accumulate
 from django.utils import timezone
 
 from controlplane.charts import colours
-from controlplane.charts.figure import Chart, bars, limit, line
+from controlplane.charts.figure import Chart, axis, bars, limit, line
 from controlplane.charts.timeline import Mark, Panel, Timeline, clock
 from controlplane.templatetags.figures import duration
 from tenants.arithmetic.money import usd
@@ -86,3 +86,29 @@ def month_chart(
 
 def _step(series: Series[Spend]) -> str:
     return {60: "minute", 3600: "hour", 86_400: "day"}.get(series.step_s) or duration(series.step_s)
+
+
+def volume_chart(series: Series[Spend]) -> Chart:
+    """One point for each whole step. Idle time makes a quiet step dear."""
+    steps = [
+        (at, spend)
+        for at, spend in zip(series.times, series.points, strict=True)
+        if spend and spend.requests
+    ][1:-1]
+    trace = line("Cost per 1,000", [spend.usd_per_1000 for _, spend in steps], colours.MAIN) | {
+        "x": [spend.requests for _, spend in steps],
+        "text": [clock(at) for at, _ in steps],
+        "mode": "markers",
+        "marker": {"size": 8, "color": colours.MAIN, "opacity": 0.65},
+        "hovertemplate": "%{text}<br>%{x:,} inferences<br>%{y} per 1,000<extra></extra>",
+    }
+    title = {"text": f"Inferences per {_step(series)}", "standoff": 6}
+    layout = {
+        "height": 250,
+        "showlegend": False,
+        "margin": {"b": 50},
+        "xaxis": {"title": title, "rangemode": "tozero", "tickformat": "~s"},
+        "yaxis": axis("$"),
+    }
+    note = f"The whole bill per 1,000, idle time included. One point for each {_step(series)}."
+    return Chart("volume", "Cost per inference against volume", [trace], layout, note)

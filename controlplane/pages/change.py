@@ -17,7 +17,8 @@ from controlplane.pages.period import Period, is_chosen, period_of
 from controlplane.pages.pool_traffic import traffic_of
 from tenants.access import Actor, Role
 from tenants.models import AuditEntry
-from tuning import changes, wording
+from tuning import changes
+from tuning.engine.summaries import action
 from tuning.engine.verdicts import FEWEST_LATE, FIRST_CHECK_REQUESTS, WORSE
 from tuning.models import Change, Tuner
 from tuning.states import ACTIVE, NEXT, State
@@ -50,7 +51,7 @@ def detail(request: HttpRequest, number: int) -> HttpResponse:
             "latency", "p99 latency by tenant", latency, note="A dashed line is the tenant's SLO."
         ),
         "findings": with_charts(change.evidence, change.pool),
-        "next_steps": [wording.move(s["knob"], s["from"], s["to"]) for s in change.next_steps],
+        "next_steps": [action(s["knob"], s["from"], s["to"]) for s in change.next_steps],
         "history": history,
         "patch": patch_of(change),
         "limits": {

@@ -60,7 +60,6 @@ def _headline_figures(change: Change) -> dict[str, Any]:
     error = abs(predicted / measured - 1) if predicted and measured else None
     return {
         "change": change,
-        "move": change.summary.partition(": ")[0].rstrip("."),
         "row": row,
         "error": error,
     }

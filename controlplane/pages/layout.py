@@ -12,12 +12,16 @@ from django.shortcuts import render
 from tenants.access import Role
 
 ROWS_PER_PAGE = 25
+TENANTS_PER_PAGE = 15
 
 # Label, address, the least role, and the other addresses that belong to it.
 _SCREENS = (
     ("Overview", "/", Role.TENANT, ("/tenants/",)),
     ("Pools", "/pools/", Role.VIEWER, ()),
+    ("What to fix first", "/advice/", Role.VIEWER, ()),
     ("Changes", "/changes/", Role.VIEWER, ()),
+    ("Costs", "/costs/", Role.VIEWER, ()),
+    ("Alerts", "/alerts/", Role.TENANT, ()),
     ("Settings", "/settings/", Role.TENANT, ()),
 )
 

@@ -18,7 +18,15 @@ from controlplane.pages.budget import budget_sentence, budget_tone
 from controlplane.pages.changes import waiting_proposals
 from controlplane.pages.freshness import estimate_note, price_note, stale_pools, staleness
 from controlplane.pages.health import Health, health_of, worst_first
-from controlplane.pages.layout import Answer, counted, listed, paged, searched, show
+from controlplane.pages.layout import (
+    TENANTS_PER_PAGE,
+    Answer,
+    counted,
+    listed,
+    paged,
+    searched,
+    show,
+)
 from controlplane.pages.marks import marks_of
 from controlplane.pages.period import Period, period_of
 from controlplane.pages.pool_traffic import TENANTS_CHARTED
@@ -33,7 +41,6 @@ from workers.billing.outlook import Outlook, installation_outlook
 from workers.history import tenant_series, tenant_totals
 from workers.models import Pool
 
-_TENANTS_PER_PAGE = 15
 _STANDINGS_FRESH = timedelta(minutes=2)
 _BURNING = Q(standing__burn_rate__gt=1)
 _OVER_CAP = Q(standing__cap_used__gte=1) | Q(standing__cap_reached_at__isnull=False)
@@ -46,9 +53,9 @@ def overview(request: HttpRequest) -> HttpResponse:
     period, pools = period_of(request), list(Pool.objects.filter(archived_at=None))
     in_use, stale = Tenant.objects.filter(archived_at=None), stale_pools(pools)
     counts = _counts(in_use)
-    rows = paged(request, worst_first(_tenants_listed(request)), _TENANTS_PER_PAGE)
+    rows = paged(request, worst_first(_tenants_listed(request)), TENANTS_PER_PAGE)
     burning = worst_first(in_use.filter(_BURNING)).order_by("-standing__burn_rate")
-    healths = health_of({*rows, *burning[:_TENANTS_PER_PAGE]}, stale)
+    healths = health_of({*rows, *burning[:TENANTS_PER_PAGE]}, stale)
     missing = [tenant for tenant, health in healths.items() if health == Health.MISSING]
     unseen = counts["burning"] - sum(
         (t.standing.burn_rate or 0) > 1 for t in healths if not t.archived_at

@@ -11,7 +11,7 @@ from controlplane.charts import load as charts
 from controlplane.pages.access import page
 from controlplane.pages.changes import waiting_proposals
 from controlplane.pages.findings import with_charts
-from controlplane.pages.forms.pools import ProposalForm
+from controlplane.pages.forms.what_if import WhatIfForm
 from controlplane.pages.freshness import estimate_note, stale_pools, staleness
 from controlplane.pages.layout import Answer, listed, show
 from controlplane.pages.period import Period, period_of
@@ -21,6 +21,7 @@ from tenants.access import Role
 from tuning.controls import cooldown_left_s
 from tuning.models import Mode, Tuner, TuningSettings
 from tuning.states import ACTIVE
+from workers.billing.caps import held_back
 from workers.billing.prices import prices_of
 from workers.history import Load, Series, Traffic, pool_series, pool_totals
 from workers.models import Pool
@@ -45,10 +46,11 @@ def detail(request: HttpRequest, slug: str) -> HttpResponse:
         "active": pool.changes.filter(state__in=ACTIVE).only("summary", "state", "pool"),
         "cooldown_left_s": cooldown_left_s(pool),
         "all_paused": TuningSettings.current().paused,
+        "held_back": held_back().get(pool.pk),
         "replicas": replicas,
         "price": prices_of([pool]).get(pool.pk),
         "tenant_count": pool.tenants.count(),
-        "form": ProposalForm(None, pool),
+        "form": WhatIfForm(None, pool),
     }
     return show(request, "pool", context | figures)
 

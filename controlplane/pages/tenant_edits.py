@@ -6,8 +6,9 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect
 from django.urls import reverse
 
+from controlplane.declared import save_tenant
 from controlplane.pages.access import act, actor_of, button, page
-from controlplane.pages.forms.base import form_page, posted
+from controlplane.pages.forms.base import form_page, posted, saved
 from controlplane.pages.forms.tenants import KeyForm, TenantForm
 from controlplane.pages.layout import show
 from tenants import actions
@@ -20,7 +21,7 @@ def new(request: HttpRequest) -> HttpResponse:
     form = TenantForm(posted(request), None)
 
     def save() -> HttpResponse:
-        tenant = actions.create_tenant(form.declared(), by=actor_of(request))
+        tenant = save_tenant(None, form.declared(), by=actor_of(request))
         messages.success(request, f"Created the tenant {tenant}.")
         return redirect("tenant", tenant.slug)
 
@@ -31,12 +32,7 @@ def new(request: HttpRequest) -> HttpResponse:
 def edit(request: HttpRequest, slug: str) -> HttpResponse:
     tenant = get_object_or_404(Tenant, slug=slug)
     form, back = TenantForm(posted(request), tenant), reverse("tenant", args=[slug])
-
-    def save() -> HttpResponse:
-        actions.update_tenant(tenant, form.declared(), by=actor_of(request))
-        messages.success(request, "Saved.")
-        return redirect(back)
-
+    save = saved(request, lambda: save_tenant(tenant, form.declared(), by=actor_of(request)), back)
     archiving = {
         "url": reverse("tenant-archive", args=[slug]),
         "effect": "It leaves its pools and its keys are revoked. Its bills stay.",

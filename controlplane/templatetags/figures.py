@@ -69,8 +69,13 @@ def usd(value: Decimal | str | float | None) -> str:
     amount = Decimal(str(value))
     places = max(2, 2 - amount.adjusted()) if amount else 2
     rounded = abs(amount).quantize(Decimal(1).scaleb(-places), ROUND_HALF_UP)
-    whole, _, fraction = f"{rounded:,f}".partition(".")
-    return f"{'-' if amount < 0 else ''}${whole}.{fraction.rstrip('0').ljust(2, '0')}"
+    return f"{'-' if amount < 0 else ''}{exact_usd(rounded)}"
+
+
+@register.filter
+def exact_usd(value: Decimal) -> str:
+    whole, _, fraction = f"{value:,f}".partition(".")
+    return f"${whole}.{fraction.rstrip('0').ljust(2, '0')}"
 
 
 @register.filter

@@ -11,6 +11,8 @@ from django.utils.text import capfirst
 from controlplane.charts.colours import tenant_colour
 from controlplane.charts.figure import Chart
 from controlplane.templatetags.figures import words
+from tuning.engine.summaries import action
+from tuning.models import Change
 
 register = template.Library()
 
@@ -26,6 +28,12 @@ _TONE_OF = {state: tone for tone, states in _TONES.items() for state in states}
 @register.filter
 def tone(state: str) -> str:
     return _TONE_OF.get(state, "quiet")
+
+
+@register.filter
+def move(change: Change) -> str:
+    """What a change does, without what is predicted to follow."""
+    return action(change.knob, change.from_value, change.to_value)
 
 
 @register.simple_tag

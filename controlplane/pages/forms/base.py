@@ -6,11 +6,14 @@ from datetime import datetime, timedelta
 from typing import Any
 
 from django import forms
+from django.contrib import messages
+from django.db.models import QuerySet
 from django.http import HttpRequest, HttpResponse
+from django.shortcuts import redirect
 from django.utils import timezone
 
 from controlplane.pages.layout import show
-from tenants.errors import Forbidden, Refusal
+from tenants.errors import Forbidden, Invalid, Refusal
 
 
 class ActionForm(forms.Form):
@@ -63,6 +66,28 @@ def choices(values: Any) -> list[tuple[str, str]]:
 def posted(request: HttpRequest) -> Any:
     """What to bind a form to."""
     return request.POST if request.method == "POST" else None
+
+
+def refuse_taken(form: ActionForm, existing: QuerySet[Any]) -> None:
+    """For an action that creates or edits by slug: a form that creates must not overwrite."""
+    if (
+        not form.fields["slug"].disabled
+        and existing.filter(slug=form.cleaned_data["slug"]).exists()
+    ):
+        raise Invalid("This slug is taken.", "slug")
+
+
+def saved(
+    request: HttpRequest, action: Callable[[], object], back: str
+) -> Callable[[], HttpResponse]:
+    """The usual `save`: run the action, say so, and go back."""
+
+    def save() -> HttpResponse:
+        action()
+        messages.success(request, "Saved.")
+        return redirect(back)
+
+    return save
 
 
 def form_page(

@@ -2,16 +2,15 @@
 
 from typing import cast
 
-from django.contrib import messages
 from django.db.models import F
 from django.forms import model_to_dict
 from django.http import HttpRequest, HttpResponse
-from django.shortcuts import get_object_or_404, redirect
+from django.shortcuts import get_object_or_404
 from django.urls import reverse
 from django.utils import timezone
 
 from controlplane.pages.access import act, actor_of, button, page
-from controlplane.pages.forms.base import form_page, posted
+from controlplane.pages.forms.base import form_page, posted, saved
 from controlplane.pages.forms.people import PersonEditForm, PersonForm, TokenForm
 from controlplane.pages.layout import paged, show
 from controlplane.pages.settings.tabs import tabs
@@ -46,11 +45,10 @@ def edit(request: HttpRequest, number: int) -> HttpResponse:
     user = get_object_or_404(User, pk=number)
     form = PersonEditForm(posted(request), initial=model_to_dict(user) | {"tenant": user.tenant})
 
-    def save() -> HttpResponse:
+    def update() -> None:
         people.update_user(user, form.take("role", "tenant", "is_active"), by=actor_of(request))
-        messages.success(request, "Saved.")
-        return redirect("settings")
 
+    save = saved(request, update, reverse("settings"))
     return form_page(request, form, save, title=f"Edit {user.username}", back=reverse("people"))
 
 

@@ -1,20 +1,24 @@
 from collections.abc import Callable
 from typing import Any
 
-from django.contrib import messages
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import redirect
 from django.urls import reverse
 
 from controlplane.pages.access import actor_of, page
-from controlplane.pages.forms.base import ActionForm, form_page
+from controlplane.pages.forms.base import ActionForm, form_page, saved
 from tenants.access import Role
 
 # Label, route, and the least role that reads it.
 _TABS = (
     ("People", "people", Role.ADMIN),
     ("Tokens", "tokens", Role.TENANT),
+    ("Prices", "prices", Role.VIEWER),
+    ("Caps and costs", "caps", Role.VIEWER),
+    ("Engineer hours", "hours", Role.VIEWER),
+    ("SLO classes", "classes", Role.VIEWER),
     ("Tuning", "tuning-settings", Role.VIEWER),
+    ("Alert destinations", "destinations", Role.ADMIN),
     ("Audit log", "audit", Role.ADMIN),
 )
 
@@ -39,11 +43,6 @@ def settings_form(
     is_read_only = not actor_of(request).may(Role.ADMIN)
     for field in form.fields.values():
         field.disabled = is_read_only
-
-    def save() -> HttpResponse:
-        action()
-        messages.success(request, "Saved.")
-        return redirect(request.path)
-
+    save = saved(request, action, request.path)
     context = tabs(request) | {"intro": intro, "is_read_only": is_read_only}
     return form_page(request, form, save, template="settings/form", **context)

@@ -1,6 +1,9 @@
 from django.urls import path
 
-from controlplane.pages.settings import audit, people, tabs, tuning
+from controlplane.pages import slo_edits
+from controlplane.pages.settings import audit, billing, classes, destinations, people, tabs, tuning
+
+_OF_CLASS = {"find": slo_edits.of_class}
 
 urlpatterns = [
     path("", tabs.first, name="settings"),
@@ -11,6 +14,27 @@ urlpatterns = [
     path("tokens/", people.tokens, name="tokens"),
     path("tokens/new/", people.new_token, name="token-new"),
     path("tokens/<int:number>/revoke/", people.revoke_token, name="token-revoke"),
+    path("prices/", billing.prices, name="prices"),
+    path("prices/new/", billing.new_price, name="price-new"),
+    path("hosts/<int:number>/paid/", billing.always_paid, name="host-paid"),
+    path("caps/", billing.caps, name="caps"),
+    path("hours/", billing.hours, name="hours"),
+    path("hours/new/", billing.log_hours, name="hours-new"),
+    path("hours/<int:number>/remove/", billing.remove_hours, name="hours-remove"),
+    path("classes/", classes.listing, name="classes"),
+    path("classes/new/", classes.edit, name="class-new"),
+    path("classes/<slug:slug>/edit/", classes.edit, name="class-edit"),
+    path("classes/<slug:slug>/delete/", classes.delete, name="class-delete"),
+    path("classes/<slug:slug>/slos/", slo_edits.edit, _OF_CLASS, name="class-slo"),
+    path("classes/<slug:slug>/slos/<slug:name>/", slo_edits.edit, _OF_CLASS, name="class-slo"),
+    path(
+        "classes/<slug:slug>/slos/<slug:name>/end/", slo_edits.end, _OF_CLASS, name="class-slo-end"
+    ),
     path("tuning/", tuning.edit, name="tuning-settings"),
+    path("destinations/", destinations.listing, name="destinations"),
+    path("destinations/new/", destinations.edit, name="destination-new"),
+    path("destinations/<slug:slug>/edit/", destinations.edit, name="destination-edit"),
+    path("destinations/<slug:slug>/test/", destinations.send_test, name="destination-test"),
+    path("destinations/<slug:slug>/delete/", destinations.delete, name="destination-delete"),
     path("audit/", audit.log, name="audit"),
 ]

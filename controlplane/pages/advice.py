@@ -1,0 +1,72 @@
+"""What to fix first: batch or replicate?"""
+
+from typing import Any
+
+from django.contrib import messages
+from django.db.models import Q
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404, redirect
+
+from controlplane.pages.access import actor_of, button, page
+from controlplane.pages.advice_context import advice_context
+from controlplane.pages.findings import tenant_ids_in
+from controlplane.pages.freshness import price_note
+from controlplane.pages.layout import show
+from tenants.access import Role
+from tenants.errors import Conflict
+from tuning import studies
+from tuning.models import Study
+from workers.models import Pool
+
+
+@page(Role.VIEWER)
+def first(request: HttpRequest) -> HttpResponse:
+    pool = Pool.objects.filter(archived_at=None).first()
+    return redirect("advice", pool.slug) if pool else show(request, "advice", {})
+
+
+@page(Role.VIEWER)
+def detail(request: HttpRequest, slug: str) -> HttpResponse:
+    pool = get_object_or_404(Pool, slug=slug, archived_at=None)
+    asked = pool.studies.filter(kind=Study.Kind.FIX_FIRST)
+    newest, done = asked.defer("answer").first(), asked.filter(state=Study.State.DONE).first()
+    is_outdated = (
+        not newest
+        or pool.changes.filter(
+            Q(applied_at__gt=newest.asked_at) | Q(rolled_back_at__gt=newest.asked_at)
+        ).exists()
+    )
+    is_open = bool(newest and is_unanswered(newest))
+    context = {
+        "pool": pool,
+        "pools": Pool.objects.filter(archived_at=None).only("slug"),
+        "study": newest,
+        "done": done,
+        "is_open": is_open,
+        "asks_by_itself": is_outdated and not is_open,
+        "refresh_s": 1 if is_open or is_outdated else 0,
+        "price_note": price_note([pool]),
+    }
+    return show(request, "advice", context | (_answer(pool, done) if done else {}))
+
+
+@button(Role.VIEWER)
+def ask(request: HttpRequest, slug: str) -> HttpResponse:
+    pool = get_object_or_404(Pool, slug=slug)
+    try:
+        studies.ask(pool, Study.Kind.FIX_FIRST, {}, by=actor_of(request))
+    except Conflict as refusal:
+        messages.error(request, str(refusal))
+    return redirect("advice", slug)
+
+
+def is_unanswered(study: Study) -> bool:
+    return study.state in (Study.State.WAITING, Study.State.RUNNING)
+
+
+def _answer(pool: Pool, study: Study) -> dict[str, Any]:
+    advice: Any = study.answer
+    curve, step = advice["breakpoint"], next(iter(advice["steps"]), None)
+    is_next = step and step["knob"] in pool.knobs and pool.knobs[step["knob"]] == step["from"]
+    ids = tenant_ids_in([curve["latency"]] if curve else [])
+    return advice_context(advice, ids) | {"first_step": step if is_next else None}

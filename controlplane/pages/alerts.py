@@ -1,0 +1,73 @@
+"""What is firing?"""
+
+from django.db.models import Count, Q
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404
+from django.urls import reverse
+
+from controlplane.alerts import actions
+from controlplane.alerts.listing import visible_alerts, visible_destinations, visible_silences
+from controlplane.models import Alert, Silence
+from controlplane.pages.access import act, actor_of, button, page
+from controlplane.pages.forms.alerts import SilenceForm
+from controlplane.pages.forms.base import form_page, posted, saved
+from controlplane.pages.layout import ROWS_PER_PAGE, Answer, counted, paged, show
+from tenants.access import Role
+
+_ENDED_SHOWN = 10
+
+
+@page(Role.TENANT)
+def listing(request: HttpRequest) -> HttpResponse:
+    actor = actor_of(request)
+    alerts = visible_alerts(actor)
+    # "critical" sorts before "warning", and "firing" before "silenced".
+    rows = paged(
+        request, alerts.filter(ended_at=None).order_by("state", "severity", "-fired_at", "-id")
+    )
+    firing = Q(state="firing")
+    counts = alerts.filter(ended_at=None).aggregate(
+        firing=Count("pk", filter=firing),
+        critical=Count("pk", filter=firing & Q(severity=Alert.Severity.CRITICAL)),
+        silenced=Count("pk", filter=~firing),
+    )
+    context = {
+        "answer": _answer(**counts, first=rows[0].title if rows and rows.number == 1 else ""),
+        "refresh_s": 5,
+        "rows": rows,
+        "ended": alerts.exclude(ended_at=None).order_by("-ended_at")[:_ENDED_SHOWN],
+        "silences": visible_silences(actor)[:ROWS_PER_PAGE],
+        "has_destination": visible_destinations(actor).filter(enabled=True).exists(),
+    }
+    return show(request, "alerts", context)
+
+
+@page(Role.OPERATOR)
+def silence(request: HttpRequest) -> HttpResponse:
+    form, back = SilenceForm(posted(request), initial=request.GET.dict()), reverse("alerts")
+    save = saved(request, lambda: actions.silence(form.cleaned_data, by=actor_of(request)), back)
+    intro = "A silenced alert sends no message, and stays on the page."
+    return form_page(
+        request, form, save, title="Silence alerts", intro=intro, submit="Silence", back=back
+    )
+
+
+@button(Role.OPERATOR)
+def end_silence(request: HttpRequest, number: int) -> HttpResponse:
+    made, by = get_object_or_404(Silence, pk=number), actor_of(request)
+    return act(
+        request,
+        lambda: actions.end_silence(made, by=by),
+        "The silence has ended.",
+        reverse("alerts"),
+    )
+
+
+def _answer(firing: int, critical: int, silenced: int, first: str) -> Answer:
+    muted = f"{counted(silenced, 'alert is', 'alerts are')} silenced." if silenced else ""
+    if not firing:
+        return Answer("quiet" if silenced else "good", "Nothing is firing.", muted)
+    headline = f"{counted(firing, 'alert is', 'alerts are')} firing{f', {critical:,} critical' if critical else ''}."
+    return Answer(
+        "bad" if critical else "warn", headline, f"{first.rstrip('.')}. {muted}".lstrip(". ")
+    )

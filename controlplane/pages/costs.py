@@ -1,0 +1,126 @@
+"""Where does the money go?"""
+
+from collections.abc import Sequence
+from datetime import timedelta
+from decimal import Decimal
+from typing import Any
+
+from django.db.models import QuerySet
+from django.http import HttpRequest, HttpResponse
+from django.utils import timezone
+
+from controlplane.charts import colours
+from controlplane.charts.figure import Chart
+from controlplane.charts.spend import month_chart, stacked_chart, volume_chart
+from controlplane.charts.timeline import Timeline
+from controlplane.pages.access import page
+from controlplane.pages.budget import budget_sentence, budget_tone
+from controlplane.pages.freshness import price_note, stale_pools, staleness
+from controlplane.pages.layout import TENANTS_PER_PAGE, Answer, listed, paged, show
+from controlplane.pages.marks import marks_of
+from controlplane.pages.period import Period, period_of
+from controlplane.pages.pool_traffic import TENANTS_CHARTED
+from controlplane.templatetags.figures import share, usd
+from tenants.access import Role
+from tenants.models import Tenant
+from tuning.savings import savings
+from workers.billing.costs import Costs, cost_series, costs, idle_rule, month_of
+from workers.billing.full_costs import FullCost, FullCosts, full_costs
+from workers.billing.outlook import Outlook, installation_outlook
+from workers.billing.statements import billed_months
+from workers.history.tiers import DAY_S
+from workers.models import Pool
+
+
+@page(Role.VIEWER)
+def overview(request: HttpRequest) -> HttpResponse:
+    period, pools = period_of(request, longest_default="28d"), list(Pool.objects.all())
+    dearest = Tenant.objects.order_by("-standing__spend_usd", "slug")
+    rows, outlook = paged(request, dearest, TENANTS_PER_PAGE), installation_outlook()
+    bill = costs(period.start, period.end, tenants=())
+    full = full_costs(period.start, period.end, tenants=rows)
+    table = _table(rows, full.tenants, bill.total_usd)
+    context = {
+        "answer": _answer(bill, table if rows.number == 1 else [], period, outlook),
+        "period": period,
+        "refresh_s": max(10, period.refresh_s),
+        "outlook": outlook,
+        "budget_tone": budget_tone(outlook),
+        "notes": f"{price_note(pools)} {staleness(stale_pools(pools))}".strip(),
+        "bill": bill,
+        "full": full.total,
+        "rows": rows,
+        "table": table,
+        "remainder": _remainder(bill, full),
+        "pools": _table(
+            [pool for pool in pools if pool.pk in full.pools], full.pools, bill.total_usd
+        ),
+        "idle_rule": idle_rule(),
+        "savings": savings(period.start, period.end),
+        "months": billed_months(),
+        "charts": _charts(dearest, period, outlook),
+    }
+    return show(request, "costs", context)
+
+
+def _table(
+    subjects: Sequence[Any], by_id: dict[int, FullCost], total_usd: Decimal
+) -> list[dict[str, Any]]:
+    """A row for each tenant or pool, dearest first."""
+    costed = [(one, by_id.get(one.pk, FullCost())) for one in subjects]
+    return [
+        {"of": one, "cost": cost, "share": _share(cost.spend.usd, total_usd)}
+        for one, cost in sorted(costed, key=lambda pair: -pair[1].spend.nusd)
+    ]
+
+
+def _remainder(bill: Costs, full: FullCosts) -> list[dict[str, Any]]:
+    """The lines that make the tenants shown add up to the bill."""
+    shown_usd = sum(cost.spend.usd for cost in full.tenants.values())
+    others_usd = bill.total_usd - bill.idle_usd - shown_usd
+    lines = {"Other tenants": others_usd, "Unattributed": bill.unattributed_usd}
+    # Spreading idle cost leaves billionths of a dollar on no one.
+    lines = {name: amount for name, amount in lines.items() if amount >= Decimal("0.000001")}
+    lines["Idle"] = bill.idle_usd - bill.unattributed_usd
+    return [
+        {"name": name, "usd": amount, "share": _share(amount, bill.total_usd)}
+        for name, amount in lines.items()
+    ]
+
+
+def _share(part_usd: Decimal, total_usd: Decimal) -> float | None:
+    return float(part_usd / total_usd) if total_usd else None
+
+
+def _charts(dearest: QuerySet[Tenant], period: Period, outlook: Outlook) -> list[Chart]:
+    start, end, month = period.start, period.end, month_of()
+    step_s = (
+        DAY_S
+        if end - start > timedelta(days=3)
+        else 3600
+        if end - start > timedelta(hours=12)
+        else None
+    )
+    tenants = list(dearest[:TENANTS_CHARTED])
+    series = cost_series(start, end, tenants=tenants, step_s=step_s)
+    days = cost_series(month[0], timezone.now(), step_s=DAY_S).total
+    return [
+        stacked_chart(
+            Timeline(start, end, series.total.times, marks_of(start, end)), series, tenants
+        ),
+        month_chart(month, days, outlook, colours.MAIN, marks_of(*month)),
+        volume_chart(series.total),
+    ]
+
+
+def _answer(bill: Costs, table: list[dict[str, Any]], period: Period, outlook: Outlook) -> Answer:
+    if not bill.total_usd:
+        why = (
+            "Its devices have no price." if bill.total.unpriced_us else "No replica held a device."
+        )
+        return Answer("quiet", f"Nothing was billed in {period.words}.", why)
+    parts = [f"{share(row['share'])} to {row['of'].name}" for row in table[:2] if row["share"]]
+    if (idle := _share(bill.idle_usd - bill.unattributed_usd, bill.total_usd)) and idle >= 0.005:
+        parts.append(f"{share(idle)} to idle time")
+    headline = f"{usd(bill.total_usd)} over {period.words}{': ' if parts else ''}{listed(parts)}."
+    return Answer(budget_tone(outlook), headline, budget_sentence(outlook))

@@ -1,0 +1,52 @@
+from typing import Any
+
+from django import forms
+
+from controlplane.pages.forms.base import ActionForm, ValueField, choices
+from controlplane.templatetags.figures import knob_value
+from workers.models import Pool
+
+
+class WhatIfForm(ActionForm):
+    """Any one of the three groups is enough."""
+
+    sections = {"knob": "Move a knob", "tenant": "Scale a tenant's traffic", "slug": "Add a tenant"}
+
+    knob = forms.ChoiceField(required=False)
+    to = ValueField(label="New value", required=False, max_length=100_000)
+    tenant = forms.CharField(required=False, help_text="Its slug.")
+    factor = forms.FloatField(
+        label="Times its traffic", required=False, help_text="2 doubles it, and 0 removes it."
+    )
+    slug = forms.CharField(label="Name", required=False)
+    slo_ms = forms.FloatField(label="p99 SLO (ms)", required=False)
+    rate_per_s = forms.FloatField(label="Requests per second", required=False)
+
+    def __init__(self, data: Any, pool: Pool, question: dict[str, Any] | None = None) -> None:
+        super().__init__(data, initial=_initial(question or {}))
+        self.fields["knob"].choices = choices(pool.knobs)  # type: ignore[attr-defined]
+
+    def clean(self) -> None:
+        given = {name for name, value in self.cleaned_data.items() if value not in ("", None)}
+        for group in (("tenant", "factor"), ("slug", "slo_ms", "rate_per_s")):
+            for name in group if given & {*group} else ():
+                if name not in given and name not in self.errors:
+                    self.add_error(name, "Fill this in too, or empty its neighbours.")
+
+    def question(self) -> dict[str, Any]:
+        typed = self.cleaned_data
+        parts = {
+            "knobs": typed["to"] != "" and {typed["knob"]: typed["to"]},
+            "scale": typed["tenant"] and {typed["tenant"]: typed["factor"]},
+            "add": typed["slug"] and [self.take("slug", "slo_ms", "rate_per_s")],
+        }
+        return {name: part for name, part in parts.items() if part}
+
+
+def _initial(question: dict[str, Any]) -> dict[str, Any]:
+    initial = dict(next(iter(question.get("add", [])), {}))
+    for knob, to in question.get("knobs", {}).items():
+        initial |= {"knob": knob, "to": knob_value(to)}
+    for tenant, factor in question.get("scale", {}).items():
+        initial |= {"tenant": tenant, "factor": factor}
+    return initial

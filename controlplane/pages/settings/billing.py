@@ -1,0 +1,98 @@
+"""Prices, caps and engineer hours."""
+
+from django.conf import settings
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404
+from django.urls import reverse
+from django.utils import timezone
+
+from controlplane.pages.access import act, actor_of, button, page
+from controlplane.pages.forms.base import form_page, posted, saved
+from controlplane.pages.forms.billing import BillingForm, HoursForm, PriceForm
+from controlplane.pages.layout import paged, show
+from controlplane.pages.settings.tabs import settings_form, tabs
+from tenants.access import Role
+from workers.billing import actions
+from workers.billing.prices import device_prices, prices_of, set_always_paid, set_device_price
+from workers.models import EngineerHours, Host, Pool, Price, StoredProfile
+
+
+@page(Role.VIEWER)
+def prices(request: HttpRequest) -> HttpResponse:
+    pools, by_type = list(Pool.objects.filter(archived_at=None)), device_prices()
+    by_pool, profiled = (
+        prices_of(pools),
+        StoredProfile.objects.values_list("device_type", flat=True),
+    )
+    context = {
+        "device_types": [(name, by_type.get(name)) for name in sorted({*by_type, *profiled})],
+        "pools": [(pool, by_pool.get(pool.pk)) for pool in pools],
+        "hosts": Host.objects.order_by("name"),
+        "rows": paged(request, Price.objects.select_related("pool").reverse()),
+        "now": timezone.now(),
+    }
+    return show(request, "settings/prices", tabs(request) | context)
+
+
+@page(Role.ADMIN)
+def new_price(request: HttpRequest) -> HttpResponse:
+    form = PriceForm(posted(request), initial={"device_type": request.GET.get("device_type")})
+
+    def save() -> None:
+        device_type, usd, starts_at = form.take(
+            "device_type", "usd_per_device_hour", "starts_at"
+        ).values()
+        set_device_price(device_type, usd, by=actor_of(request), starts_at=starts_at)
+
+    intro, back = "It holds in every pool that has no price of its own.", reverse("prices")
+    return form_page(
+        request,
+        form,
+        saved(request, save, back),
+        title="Price a device type",
+        intro=intro,
+        back=back,
+    )
+
+
+@button(Role.ADMIN)
+def always_paid(request: HttpRequest, number: int) -> HttpResponse:
+    host, paid = get_object_or_404(Host, pk=number), request.POST.get("always_paid") == "true"
+    return act(
+        request,
+        lambda: set_always_paid(host, paid, by=actor_of(request)),
+        "Saved.",
+        reverse("prices"),
+    )
+
+
+@page(Role.VIEWER)
+def caps(request: HttpRequest) -> HttpResponse:
+    form = BillingForm(posted(request))
+    intro = f"Months follow {settings.BILLING_ZONE}. A tenant's own cap is set on its page."
+    return settings_form(
+        request,
+        form,
+        lambda: actions.update_billing(form.cleaned_data, by=actor_of(request)),
+        intro,
+    )
+
+
+@page(Role.VIEWER)
+def hours(request: HttpRequest) -> HttpResponse:
+    rows = paged(request, EngineerHours.objects.select_related("tenant", "pool"))
+    return show(request, "settings/hours", tabs(request) | {"rows": rows})
+
+
+@page(Role.ADMIN)
+def log_hours(request: HttpRequest) -> HttpResponse:
+    today = timezone.localdate(timezone=settings.BILLING_ZONE)
+    form, back = HoursForm(posted(request), initial={"day": today}), reverse("hours")
+    save = saved(request, lambda: actions.log_hours(form.cleaned_data, by=actor_of(request)), back)
+    return form_page(request, form, save, title="Log engineer hours", back=back)
+
+
+@button(Role.ADMIN)
+def remove_hours(request: HttpRequest, number: int) -> HttpResponse:
+    entry, by = get_object_or_404(EngineerHours, pk=number), actor_of(request)
+    return act(request, lambda: actions.remove_hours(entry, by=by), "Removed.", reverse("hours"))

@@ -1,0 +1,47 @@
+"""Classes: templates of SLOs for tenants."""
+
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404
+from django.urls import reverse
+
+from controlplane.pages.access import act, actor_of, button, page
+from controlplane.pages.forms.base import form_page, posted, refuse_taken, saved
+from controlplane.pages.forms.slos import ClassForm
+from controlplane.pages.layout import paged, show
+from controlplane.pages.settings.tabs import tabs
+from tenants.access import Role
+from workers.billing.slos import delete_class, save_class
+from workers.models import TenantClass
+
+
+@page(Role.VIEWER)
+def listing(request: HttpRequest) -> HttpResponse:
+    return show(
+        request,
+        "settings/classes",
+        tabs(request) | {"rows": paged(request, TenantClass.objects.all())},
+    )
+
+
+@page(Role.ADMIN)
+def edit(request: HttpRequest, slug: str | None = None) -> HttpResponse:
+    known = get_object_or_404(TenantClass, slug=slug).slo | {"slug": slug} if slug else None
+    form, back = ClassForm(posted(request), initial=known), reverse("classes")
+    form.fields["slug"].disabled = bool(slug)
+
+    def save() -> None:
+        refuse_taken(form, TenantClass.objects.all())
+        save_class(
+            form.take("slug") | {"slo": form.take("latency_ms", "percentile")}, by=actor_of(request)
+        )
+
+    title = f"Edit {slug}" if slug else "New class"
+    return form_page(request, form, saved(request, save, back), title=title, back=back)
+
+
+@button(Role.ADMIN)
+def delete(request: HttpRequest, slug: str) -> HttpResponse:
+    template, by = get_object_or_404(TenantClass, slug=slug), actor_of(request)
+    return act(
+        request, lambda: delete_class(template, by=by), f"Deleted {slug}.", reverse("classes")
+    )

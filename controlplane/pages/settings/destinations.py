@@ -1,0 +1,57 @@
+"""Where alerts are sent."""
+
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404
+from django.urls import reverse
+
+from controlplane.alerts import actions
+from controlplane.alerts.listing import visible_destinations
+from controlplane.models import Destination
+from controlplane.pages.access import act, actor_of, button, page
+from controlplane.pages.forms.alerts import DestinationForm
+from controlplane.pages.forms.base import form_page, posted, refuse_taken, saved
+from controlplane.pages.layout import show
+from controlplane.pages.settings.tabs import tabs
+from tenants.access import Role
+
+
+@page(Role.ADMIN)
+def listing(request: HttpRequest) -> HttpResponse:
+    context = {"destinations": visible_destinations(actor_of(request))}
+    return show(request, "settings/destinations", tabs(request) | context)
+
+
+@page(Role.ADMIN)
+def edit(request: HttpRequest, slug: str | None = None) -> HttpResponse:
+    known = actions.destination_fields(get_object_or_404(Destination, slug=slug)) if slug else None
+    form, back = DestinationForm(posted(request), initial=known), reverse("destinations")
+    form.fields["slug"].disabled = bool(slug)
+
+    def save() -> None:
+        refuse_taken(form, Destination.objects.all())
+        actions.save_destination(form.cleaned_data, by=actor_of(request))
+
+    title = f"Edit {slug}" if slug else "New destination"
+    return form_page(request, form, saved(request, save, back), title=title, back=back)
+
+
+@button(Role.ADMIN)
+def send_test(request: HttpRequest, slug: str) -> HttpResponse:
+    destination, by = get_object_or_404(Destination, slug=slug), actor_of(request)
+    return act(
+        request,
+        lambda: actions.try_destination(destination, by=by),
+        f"{slug} took a test message.",
+        reverse("destinations"),
+    )
+
+
+@button(Role.ADMIN)
+def delete(request: HttpRequest, slug: str) -> HttpResponse:
+    destination, by = get_object_or_404(Destination, slug=slug), actor_of(request)
+    return act(
+        request,
+        lambda: actions.delete_destination(destination, by=by),
+        f"Deleted {slug}.",
+        reverse("destinations"),
+    )

@@ -1,0 +1,83 @@
+"""What if a knob moved, a tenant's traffic grew, or another tenant came?"""
+
+from typing import Any
+
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404, redirect
+from django.urls import reverse
+
+from controlplane.pages.access import actor_of, page
+from controlplane.pages.advice import is_unanswered
+from controlplane.pages.comparison import compared
+from controlplane.pages.forms.base import form_page, posted
+from controlplane.pages.forms.what_if import WhatIfForm
+from controlplane.pages.freshness import price_note
+from controlplane.pages.layout import Answer, paged, show
+from controlplane.templatetags.figures import knob_value, ms, number
+from tenants.access import Role
+from tuning import studies
+from tuning.models import Study
+from workers.models import Pool
+
+
+@page(Role.VIEWER)
+def ask(request: HttpRequest, slug: str) -> HttpResponse:
+    pool = get_object_or_404(Pool, slug=slug)
+    form = WhatIfForm(posted(request), pool)
+
+    def save() -> HttpResponse:
+        study = studies.ask(pool, Study.Kind.WHAT_IF, form.question(), by=actor_of(request))
+        return redirect("what-if", slug, study.pk)
+
+    intro = "The twin replays the pool's recorded traffic. Nothing is changed."
+    back = reverse("pool", args=[slug])
+    return form_page(
+        request, form, save, title=f"What if, in {slug}", intro=intro, submit="Predict", back=back
+    )
+
+
+@page(Role.VIEWER)
+def detail(request: HttpRequest, slug: str, number: int) -> HttpResponse:
+    what_ifs = Study.objects.filter(kind=Study.Kind.WHAT_IF, pool__slug=slug)
+    study = get_object_or_404(what_ifs.select_related("pool"), pk=number)
+    context = {
+        "pool": study.pool,
+        "study": study,
+        "question": _in_words(study.question),
+        "is_open": is_unanswered(study),
+        "refresh_s": 1 if is_unanswered(study) else 0,
+        "form": WhatIfForm(None, study.pool, study.question),
+    }
+    return show(request, "what_if", context | (_answer(request, study) if study.answer else {}))
+
+
+def _answer(request: HttpRequest, study: Study) -> dict[str, Any]:
+    answer: Any = study.answer
+    before, after, live = answer["before"], answer["after"], study.pool.knobs
+    knobs = study.question.get("knobs", {})
+    return {
+        "answer": Answer(
+            "good" if answer["holds"] else "bad", answer["summary"], " ".join(answer["notes"])
+        ),
+        "columns": [{"label": "Now", "figures": before}, {"label": "Predicted", "figures": after}],
+        "rows": paged(request, compared({"before": before, "predicted": after})),
+        "moves": [
+            {"knob": knob, "to": to} for knob, to in knobs.items() if live.get(knob, to) != to
+        ],
+        "price_note": price_note([study.pool]),
+    }
+
+
+def _in_words(question: dict[str, Any]) -> str:
+    parts = [
+        *(f"{knob} were {knob_value(to)}" for knob, to in question.get("knobs", {}).items()),
+        *(
+            f"{slug} sent {factor:g}x its traffic"
+            for slug, factor in question.get("scale", {}).items()
+        ),
+        *(
+            f"{new['slug']} joined, with {number(new['rate_per_s'])} requests/s and an SLO of {ms(new['slo_ms'])}"
+            for new in question.get("add", [])
+        ),
+    ]
+    return f"What if {', and '.join(parts)}?"
