@@ -42,7 +42,7 @@ def complete_until(pool: Pool) -> datetime:
     """The end of the pool's last whole window."""
     if pool.is_managed:
         return window_start(timezone.now() - _WRITING_TIME)
-    return pool.attachment.read_until
+    return pool.attachment.fresh_until or pool.attachment.read_from
 
 
 @dataclass(frozen=True)
@@ -157,7 +157,7 @@ def has_only_means(period: Period) -> bool:
 
 
 def _rest_of_window(pool: Pool, start: datetime) -> list[tuple[int, Traffic]]:
-    """The gateway cuts a tenant's window in two where a revision settles. This is the later part."""
+    """The gateway cuts a tenant's window where a revision settles. This is the later part."""
     if start == window_start(start):
         return []
     rows = TenantWindow.objects.filter(

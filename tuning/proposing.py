@@ -157,7 +157,7 @@ def _doubts(survey: Survey) -> list[str]:
 
 
 def _too_soon(survey: Survey, step: Step) -> list[str]:
-    """The waits that an operator keeps while no SLO is being missed. Both scale with the cooldown."""
+    """The waits that an operator keeps while no SLO is missed. Both scale with the cooldown."""
     if survey.situation and survey.situation.is_breached:
         return []
     pool, now, cooldown_s = survey.pool, timezone.now(), survey.tuner.cooldown_s

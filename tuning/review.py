@@ -28,6 +28,8 @@ _SHORTEST_PROFILE_LIFE = timedelta(hours=1)
 
 
 def review(pool: Pool) -> None:
+    if not pool.is_managed and not pool.knobs:
+        return  # Its target has not been read yet.
     survey = Survey(pool)
     rules = checked_thresholds(TuningSettings.current().thresholds)
     findings = [finding.to_json() for finding in find(summarize(survey), rules)]
@@ -61,7 +63,8 @@ def _why_not_plan(survey: Survey) -> str | None:
         return NO_PROFILE
     wanted_s = min(survey.tuner.observe_s, _SHORTEST_LOOK_S)
     if (seen_s := survey.arrivals.span_ms / 1000) < wanted_s:
-        return f"Too little data: {duration(seen_s)} of recent traffic, and planning takes {duration(wanted_s)}."
+        seen, wanted = duration(seen_s), duration(wanted_s)
+        return f"Too little data: {seen} of recent traffic, and planning takes {wanted}."
     if not survey.live.tenants:
         return "Too little data: no request has ended since the knobs last moved."
     return None

@@ -58,7 +58,7 @@ def ask(pool: Pool, kind: str, question: Any, *, by: Actor) -> Study:
 
 
 def answer_next() -> None:
-    """Answer the oldest waiting study. One runs at a time, so the tuner keeps its share of the CPU."""
+    """Answer the oldest waiting study. One runs at a time, to leave the tuner some CPU."""
     is_alive = Q(state=Study.State.RUNNING, updated_at__gte=timezone.now() - _ABANDONED_AFTER)
     study = Study.objects.filter(state__in=_OPEN).order_by("pk").first()
     if not study or Study.objects.filter(is_alive).exists():

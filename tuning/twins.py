@@ -39,11 +39,9 @@ def checked_twin(
     twin = Twin(
         profile, past.promises, start_up_s=_start_up_s(pool), sizes_autoscaler=pool.is_managed
     )
-    if has_only_means(live):
-        check = check_on_means(twin, knobs, live)
-    else:
-        warm = replace(live, arrivals=past.arrivals(start - WINDOW, end)) if live.arrivals else live
-        check = check_twin(twin, knobs, warm, from_ms=start.timestamp() * 1000)
+    check_on = check_on_means if has_only_means(live) else check_twin
+    warm = replace(live, arrivals=past.arrivals(start - WINDOW, end)) if live.arrivals else live
+    check = check_on(twin, knobs, warm, from_ms=start.timestamp() * 1000)
     return Checked(
         twin if check.error is None else replace(twin, error=check.error), check, slowdown
     )

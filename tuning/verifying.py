@@ -10,7 +10,7 @@ from django.utils import timezone
 from tenants.access import TUNER
 from tenants.errors import Conflict
 from tuning import changes
-from tuning.engine.means import judge_on_means
+from tuning.engine.means import guard_on_means, judge_on_means
 from tuning.engine.twin import Twin
 from tuning.engine.verdicts import Decision, Observation, Period, Verdict, guard, judge
 from tuning.measuring import (
@@ -110,9 +110,11 @@ class _Case:
         """Only on a replay: long after a change, "the time before" says more of the traffic."""
         start = max(next_window_start(self.start), window_start(self.end - RECENT))
         recent = self.past.period(start, self.end, with_arrivals=False)
-        if not self.change.twin or has_only_means(recent) or not self.past.outcome(recent).breached:
+        if not self.change.twin:
             return None
-        return guard(self._observation(start))
+        if has_only_means(recent):
+            return guard_on_means(self._observation(start))
+        return guard(self._observation(start)) if self.past.outcome(recent).breached else None
 
     def _observation(self, start: datetime) -> Observation:
         before = self.past.period(self.before_start, self.before_end)

@@ -9,9 +9,3 @@ def duration(seconds: float) -> str:
     if hours:
         return f"{hours} h {minutes} min"
     return f"{minutes} min {rest} s" if minutes else f"{rest} s"
-
-
-def move(knob, old, new):
-    from tuning.engine.summaries import action
-
-    return action(knob, old, new)

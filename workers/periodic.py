@@ -18,6 +18,6 @@ def periodic(every_s: float, queue: Queue = "control") -> Callable[[Callable[[],
         name = f"{function.__module__}.{function.__name__}"
         options = {"expires": max(2 * every_s, 10)}
         SCHEDULE[name] = {"task": name, "schedule": every_s, "options": options | {"queue": queue}}
-        return shared_task(name=name, queue=queue)(function)
+        return shared_task(name=name)(function)
 
     return declare

@@ -7,6 +7,7 @@ from controlplane.settings.base import HOME
 # Django's checks would import every page into each worker.
 os.environ["CELERY_SKIP_CHECKS"] = "1"
 
+CELERY_BROKER_URL = "folder://localhost"
 CELERY_BROKER_TRANSPORT = "controlplane.broker:Transport"
 CELERY_BROKER_TRANSPORT_OPTIONS = {"folder": str(HOME / "broker"), "polling_interval": 0.2}
 CELERY_BEAT_SCHEDULER = "celery.beat:Scheduler"

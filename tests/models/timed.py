@@ -11,6 +11,6 @@ class Batchable:
         return inputs
 
 
-class Unloadable:
+class Unloadable(Batchable):
     def __init__(self):
         raise RuntimeError("The weights are corrupt.")

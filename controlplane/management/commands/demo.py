@@ -128,7 +128,7 @@ class Command(up.Command):
 
 @transaction.atomic
 def _declare(slugs: Sequence[str], mode: str) -> bool:
-    """Make the pool and its tenants, or find them from an earlier run. True when the pool is new."""
+    """Make the pool and its tenants, or find an earlier run's. True when the pool is new."""
     pool = Pool.objects.filter(slug=POOL).first()
     known = Tenant.objects.filter(slug__in=slugs)
     not_ours = known.exclude(keys__name="demo").exclude(pools=pool) if pool else known

@@ -1,10 +1,8 @@
-import http.client
 import threading
 from argparse import ArgumentParser
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from typing import Any
-from urllib.parse import urlsplit
 
 from django.conf import settings
 from django.db import OperationalError
@@ -14,7 +12,7 @@ from controlplane.management import base
 from controlplane.processes import addresses
 from controlplane.processes.children import Child, children, stop_signal
 from controlplane.processes.progress import Progress
-from controlplane.processes.running import claim_home
+from controlplane.processes.running import claim_home, is_healthy
 from tenants.access import CONSOLE, Role
 from tenants.errors import Invalid
 from tenants.models import User
@@ -52,7 +50,7 @@ class Command(base.Command):
             with children(
                 first, last, environment={"BATCHWRIGHT_GATEWAY_URL": gateway_url}
             ) as ours:
-                while not (_healthy(web_url) and _healthy(gateway_url)) and not stop.wait(0.1):
+                while not (is_healthy(web_url) and is_healthy(gateway_url)) and not stop.wait(0.1):
                     _keep_running(ours)
                 if not stop.is_set():
                     self._welcome(web_url, gateway_url)
@@ -104,14 +102,3 @@ class Command(base.Command):
 def _keep_running(running: list[Child]) -> None:
     for child in running:
         child.keep_running()
-
-
-def _healthy(url: str) -> bool:
-    connection = http.client.HTTPConnection(urlsplit(url).netloc, timeout=2)
-    try:
-        connection.request("GET", "/healthz")
-        return connection.getresponse().status == 200
-    except (OSError, http.client.HTTPException):
-        return False
-    finally:
-        connection.close()

@@ -1,0 +1,55 @@
+"""One load test: arrivals sent to a running pool, measured beside what the twin predicts."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable
+from dataclasses import dataclass
+from datetime import timedelta
+from math import inf
+from time import sleep
+from typing import Any
+
+import numpy as np
+
+from controlplane.load.keys import KEY_DELAY_S, borrowed_keys
+from controlplane.load.sender import Reply, Sender
+from tuning.engine.arrivals import Arrivals
+from tuning.engine.outcome import Promise, Tally
+from tuning.engine.predictions import Prediction, predict
+from tuning.survey import Survey
+from workers.models import Pool
+
+_KEY_SLACK = timedelta(minutes=10)
+
+
+@dataclass(frozen=True)
+class Trial:
+    promises: dict[str, Promise]
+    measured: dict[str, Tally]
+    errors: Counter[int]  # By HTTP status; 0 is no answer.
+    sent_late_p99_ms: float
+    # Made before the first request was sent. None while the pool has no profile.
+    predicted: Prediction | None
+
+
+def run_trial(
+    pool: Pool, arrivals: Arrivals, input_of: Callable[[int], Any], gateway_url: str
+) -> Trial:
+    survey = Survey(pool)
+    predicted = predict(survey.checked.twin, survey.knobs, arrivals) if survey.checked else None
+    replies: list[Reply] = []
+    tenants = pool.tenants.filter(slug__in=arrivals.counts())
+    lifetime = timedelta(milliseconds=arrivals.span_ms) + _KEY_SLACK
+    with borrowed_keys(tenants, "loadtest", lifetime) as keys:
+        sleep(KEY_DELAY_S)
+        Sender(gateway_url, pool.slug, keys, input_of, replies.append).send(arrivals)
+    latencies_ms = defaultdict(list)
+    for reply in replies:
+        latencies_ms[reply.tenant].append(reply.latency_ms if reply.status == 200 else inf)
+    promises = {slug: survey.past.promises[slug] for slug in arrivals.counts()}
+    return Trial(
+        promises,
+        {slug: Tally.of(np.array(latencies_ms[slug]), p.slo_ms) for slug, p in promises.items()},
+        Counter(reply.status for reply in replies if reply.status != 200),
+        float(np.percentile([reply.sent_late_ms for reply in replies], 99)),
+        predicted,
+    )
