@@ -136,6 +136,7 @@ class Migration(migrations.Migration):
                 ('state', models.CharField(max_length=15)),
                 ('by_hand', models.BooleanField()),
                 ('saved', models.JSONField()),
+                ('was_serving', models.BooleanField()),
                 ('started_at', models.DateTimeField(default=django.utils.timezone.now)),
                 ('failure', models.TextField(blank=True)),
                 ('failed_at', models.DateTimeField(null=True)),
