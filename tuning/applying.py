@@ -52,11 +52,9 @@ def advance(change: Change) -> None:
     if change.pool.is_managed:
         _finish(change, state, _step(change))
         return
+    by_hand = change.writes.filter(state=state, by_hand=True).exists()
     work = partial(_advance_attached, change.pk, state)
-    if change.writes.filter(state=state, by_hand=True).exists():
-        leases.run_alone(f"pool {change.pool.slug} by hand", work, BY_HAND_PAUSE_S)
-    else:
-        leases.run_alone(attached_target_of(change.pool).lease_name, work, PAUSE_S)
+    leases.run_alone(f"pool {change.pool.slug}", work, BY_HAND_PAUSE_S if by_hand else PAUSE_S)
 
 
 def _advance_attached(number: int, state: str) -> None:

@@ -15,6 +15,7 @@ class Write(models.Model):
     by_hand = models.BooleanField()
     # The target's config from before anything was sent, without its secrets.
     saved = models.JSONField()
+    was_serving = models.BooleanField()
     started_at = models.DateTimeField(default=timezone.now)
     # Once these are set, the value from before is being put back.
     failure = models.TextField(blank=True)

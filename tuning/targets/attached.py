@@ -57,11 +57,6 @@ class AttachedTarget(Target):
         """Those of the last reading."""
         return self.pool.attachment.saved
 
-    @property
-    def lease_name(self) -> str:
-        """Pools with the same one are never written at the same time."""
-        return f"pool {self.pool.slug}"
-
     def values(self) -> dict[str, Any]:
         return dict(self.pool.knobs)
 
@@ -151,6 +146,10 @@ class AttachedTarget(Target):
     def waits_for(self, knob: str, reading: Reading) -> str:
         """Why a value that reads back is not serving yet."""
         return reading.pending
+
+    def harm_from(self, knob: str, reading: Reading) -> str:
+        """A fault that shows only against the health from before this knob was written."""
+        return ""
 
     @abstractmethod
     def _read(self) -> Reading:

@@ -6,8 +6,10 @@ control queue nor another pool, and a lease that the thread renews for as long a
 
 import logging
 import threading
+import time
 import uuid
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import timedelta
 
@@ -17,6 +19,7 @@ from django.utils import timezone
 from tuning.models import Lease
 
 TERM_S = 15.0
+_RETRY_S = 0.2
 
 _log = logging.getLogger(__name__)
 _held: ContextVar[tuple[str, str]] = ContextVar("lease")
@@ -28,13 +31,18 @@ class LeaseLost(Exception):
 
 def run_alone(name: str, work: Callable[[], None], pause_s: float) -> None:
     """Start `work` unless the lease is taken. It is free again `pause_s` after the work ends."""
-    now, holder = timezone.now(), uuid.uuid4().hex
-    lease, _ = Lease.objects.get_or_create(name=name, defaults={"until": now})
-    if lease.until > now:
-        return
-    free = Lease.objects.filter(name=name, until__lte=now)
-    if free.update(holder=holder, until=now + timedelta(seconds=TERM_S)):
-        _start(_hold, name, holder, work, pause_s)
+    if holder := _claim(name):
+        _start(_run, name, holder, work, pause_s)
+
+
+@contextmanager
+def in_turn(name: str) -> Iterator[None]:
+    """From the work, wait for a second lease: that of something which several pools share."""
+    while not (holder := _claim(name)):
+        time.sleep(_RETRY_S)
+    with _holding(name, holder, pause_s=0):
+        confirm()
+        yield
 
 
 def confirm() -> None:
@@ -43,14 +51,30 @@ def confirm() -> None:
         raise LeaseLost
 
 
-def _hold(name: str, holder: str, work: Callable[[], None], pause_s: float) -> None:
+def _claim(name: str) -> str | None:
+    now, holder = timezone.now(), uuid.uuid4().hex
+    lease, _ = Lease.objects.get_or_create(name=name, defaults={"until": now})
+    free = Lease.objects.filter(name=name, until__lte=now)
+    if lease.until <= now and free.update(holder=holder, until=now + timedelta(seconds=TERM_S)):
+        return holder
+    return None
+
+
+def _run(name: str, holder: str, work: Callable[[], None], pause_s: float) -> None:
+    _held.set((name, holder))
+    with _holding(name, holder, pause_s):
+        try:
+            work()
+        except LeaseLost:
+            _log.warning("Another worker has taken over %s.", name)
+
+
+@contextmanager
+def _holding(name: str, holder: str, pause_s: float) -> Iterator[None]:
     done = threading.Event()
     renewer = _start(_renew, name, holder, done)
-    _held.set((name, holder))
     try:
-        work()
-    except LeaseLost:
-        _log.warning("Another worker has taken over %s.", name)
+        yield
     finally:
         done.set()
         renewer.join()

@@ -9,7 +9,7 @@ import yaml
 from tenants import fields as check
 from tenants.errors import Invalid, unknown
 from tuning.attaching.endpoint import ACCESS_FIELDS, url
-from tuning.targets import knobs, rest
+from tuning.targets import knobs, leases, rest
 from tuning.targets.attached import SHARED_FIELDS, AttachedTarget
 from tuning.targets.base import TargetError
 from tuning.targets.reading import Move, Reading
@@ -26,6 +26,7 @@ _BATCH_KEYS = {
     "timeout_s_key": ("batch_timeout_ms", 1000),
     "timeout_ms_key": ("batch_timeout_ms", 1),
 }
+_SERVING = ("RUNNING", "UPDATING")
 _BROKEN = ("DEPLOY_FAILED", "UNHEALTHY")
 _NO_CONFIG = "The application was started with serve.run(). Deploy it with `serve deploy`."
 
@@ -59,11 +60,6 @@ class RayServeTarget(AttachedTarget):
             raise Invalid("Give timeout_s_key or timeout_ms_key, not both.", "timeout_s_key")
         return connection
 
-    @property
-    def lease_name(self) -> str:
-        """A write holds every application of the cluster, so two at once would undo each other."""
-        return f"Ray Serve at {self.connection['url']}"
-
     def checked(self, knob: str, value: Any, others: dict[str, Any]) -> Any:
         value = super().checked(knob, value, others)
         limit = others.get("max_ongoing_requests")
@@ -79,11 +75,17 @@ class RayServeTarget(AttachedTarget):
         merged = yaml.safe_dump({"applications": [application]}, sort_keys=False)
         return f"# In the Serve config, keeping its other fields:\n{merged.strip()}"
 
+    def harm_from(self, knob: str, reading: Reading) -> str:
+        """Ray would say so only after three more starts, with nothing serving meanwhile."""
+        if knob in self._batch_keys() and reading.pending and not reading.replicas:
+            return "Every replica stopped when it was reconfigured. Their logs say why."
+        return ""
+
     def _read(self) -> Reading:
         cluster = rest.call(self.connection, "GET", _PATH)
         application, deployment = self._ours(cluster)
         config, values = deployment["deployment_config"], self._values(application, deployment)
-        running = sum(replica["state"] == "RUNNING" for replica in deployment["replicas"])
+        running = sum(replica["state"] in _SERVING for replica in deployment["replicas"])
         is_scaling = "min_replicas" in values and deployment["status"].endswith("SCALING")
         is_steady = application["status"] == "RUNNING" and deployment["status"] == "HEALTHY"
         settled = (is_steady or is_scaling) and running >= min(
@@ -106,6 +108,11 @@ class RayServeTarget(AttachedTarget):
         )
 
     def _put(self, move: Move) -> None:
+        # A write holds every application of the cluster, so two at once would undo each other.
+        with leases.in_turn(f"Ray Serve at {self.connection['url']}"):
+            self._deploy(move)
+
+    def _deploy(self, move: Move) -> None:
         cluster = rest.call(self.connection, "GET", _PATH)
         application, deployment = self._ours(cluster)
         move.check(self._values(application, deployment))

@@ -73,7 +73,10 @@ class Writer:
         if self.is_applying and not by_hand:
             self._check_untouched(reading)
         return self.change.writes.create(
-            state=self.change.state, by_hand=by_hand, saved=reading.config
+            state=self.change.state,
+            by_hand=by_hand,
+            saved=reading.config,
+            was_serving=not (reading.fault or reading.pending),
         )
 
     def _may_retry(self, error: TargetError, since: datetime) -> bool:
@@ -103,8 +106,9 @@ class Writer:
             why_not = self._why_not_serving(reading, self.change.to_value)
             if not why_not:
                 return Live(timezone.now(), self._no_effect(reading))
-            if reading.fault:
-                self._fail(write, reading.fault)
+            harm = self.target.harm_from(self.knob, reading) if write.was_serving else ""
+            if fault := reading.fault or harm:
+                self._fail(write, fault)
                 return None
         if _has_passed(self.ready_timeout_s, self.change.applied_at or write.started_at):
             waited = wording.duration(self.ready_timeout_s)
@@ -115,7 +119,7 @@ class Writer:
         """Raises the change's failure once the old value is back, or cannot be brought back."""
         assert write.failed_at
         try:
-            if not self._go_back(write, write.saved, write.failed_at):
+            if not self._go_back(write, write, write.failed_at):
                 return
         except Stale:
             raise
@@ -130,12 +134,12 @@ class Writer:
 
     def _roll_back(self, write: Write) -> Live | None:
         applied = self.change.writes.filter(state=State.APPLYING).first() or write
-        is_back = self._go_back(write, applied.saved, write.started_at)
+        is_back = self._go_back(write, applied, write.started_at)
         return Live(timezone.now()) if is_back else None
 
-    def _go_back(self, write: Write, saved: dict[str, Any], since: datetime) -> bool:
+    def _go_back(self, write: Write, applied: Write, since: datetime) -> bool:
         """Whether the old value serves. Raises TargetError, with the value now, on giving up."""
-        trouble = self._send_back(write, saved)
+        trouble = self._send_back(write, applied.saved)
         overdue = _has_passed(self.ready_timeout_s, since)
         try:
             reading = self.target.inspect()
@@ -146,7 +150,9 @@ class Writer:
         self.forth.check(reading.values)
         why_not = self._why_not_serving(reading, self.change.from_value)
         found = reading.values[self.knob]
-        if not why_not and not isinstance(trouble, Unanswered):
+        # Going back does not wait for a health that was not there before.
+        is_back = not why_not or (found == self.change.from_value and not applied.was_serving)
+        if is_back and not isinstance(trouble, Unanswered):
             return True
         refused = trouble and not isinstance(trouble, Unanswered)
         if overdue or (refused and found != self.change.from_value):

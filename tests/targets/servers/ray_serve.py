@@ -90,8 +90,11 @@ class RayServe(Server):
             self.bridges.pop().close()
         shutil.rmtree(self.sockets, ignore_errors=True)
 
-    def deploy(self, *applications):
+    def submit(self, *applications):
         self.client.put(self.url + PATH, json={"applications": applications}).raise_for_status()
+
+    def deploy(self, *applications):
+        self.submit(*applications)
         names = [application["name"] for application in applications]
         self.wait_until(
             lambda: all(self.applications()[name]["status"] == "RUNNING" for name in names),
