@@ -105,7 +105,7 @@ def _no_move(
     if forecast.is_breached(now):
         return "The steps that would hold the SLOs were lately refused, or cannot be taken here."
     if situation.is_breached and not target.excused:
-        return "An SLO is being missed, but not on the twin: the cause is not one that it knows of."
+        return "An SLO is being missed, but not on the twin, so the cause lies elsewhere."
     untried = " that was not lately refused" if situation.refused else ""
     return f"The present setting holds {_whose(target)}, and no other{untried} does so for less."
 

@@ -4,8 +4,6 @@ from dataclasses import dataclass
 from math import inf
 
 from tuning.engine.outcome import Outcome, Promise, Tally
-from tuning.engine.replay import Replay
-from tuning.engine.sizing import Deployment
 from tuning.engine.twin import CAUTION, Twin
 from tuning.engine.verdicts import Period
 from workers.scheduling.knobs import Knobs
@@ -36,7 +34,7 @@ def check_twin(twin: Twin, knobs: Knobs, live: Period, from_ms: float = -inf) ->
         for slug, tally in live.tenants.items()
         if slug in twin.promises and tally.requests >= _FEWEST_REQUESTS
     }
-    replayed = _replay(twin, knobs, live, from_ms) if measured else None
+    replayed = live.replayed(twin, knobs, from_ms) if measured else None
     slugs = [slug for slug in measured if replayed and slug in replayed.tenants]
     if not replayed or not slugs:
         return SelfCheck(
@@ -48,7 +46,7 @@ def check_twin(twin: Twin, knobs: Knobs, live: Period, from_ms: float = -inf) ->
         return SelfCheck(error, True, f"The twin is within {error:.0%} of the live pool.", replayed)
     # Near saturation a small error in batch time is a large one in latency.
     fast, slow = (
-        _replay(twin.slower(f), knobs, live, from_ms) or replayed for f in (1 / CAUTION, CAUTION)
+        live.replayed(twin.slower(f), knobs, from_ms) or replayed for f in (1 / CAUTION, CAUTION)
     )
     outside = [
         0 if _is_between(measured[s], fast.tenants.get(s), slow.tenants.get(s)) else miss
@@ -60,15 +58,6 @@ def check_twin(twin: Twin, knobs: Knobs, live: Period, from_ms: float = -inf) ->
     return SelfCheck(
         error, False, f"The twin is {error:.0%} off the live pool, too far to act on.", replayed
     )
-
-
-def _replay(twin: Twin, knobs: Knobs, live: Period, from_ms: float) -> Outcome | None:
-    if not live.arrivals:
-        return None
-    replay = Replay(twin, live.arrivals)
-    if live.ready:
-        return replay.run(knobs, live.ready, from_ms)
-    return Deployment(replay, knobs, round(live.replicas or 0) or None).run(replay, from_ms)
 
 
 def _error(measured: Tally, replayed: Tally, promise: Promise | None = None) -> float:

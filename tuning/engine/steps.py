@@ -61,14 +61,14 @@ def steps_toward(
     while (
         moves is None and extra < spare and situation.allows(count, extra := min(2 * extra, spare))
     ):
-        raised = _moved(now, (count, extra))
+        raised = moved(now, (count, extra))
         rest = _order(situation, forecast, raised, _moves(situation, raised, target))
         moves = None if rest is None or forecast.breaks(now, raised) else [(count, extra), *rest]
     if moves is None:
         return None
     steps = []
     for knob, value in moves:
-        after = _moved(now, (knob, value))
+        after = moved(now, (knob, value))
         predictor = forecast.telling(now, after)
         one, other, was = predictor.predict(now), predictor.predict(after), _value(now, knob)
         steps.append(
@@ -101,7 +101,7 @@ def _order(
     safe = [move for move in moves.items() if _is_safe(situation, forecast, now, move)]
 
     harm = forecast.harm(now)
-    gains = {move[0]: harm - forecast.harm(_moved(now, move)) for move in safe}
+    gains = {move[0]: harm - forecast.harm(moved(now, move)) for move in safe}
 
     def rank(move: Move) -> tuple[bool, bool, float, float]:
         knob, gain = move[0], gains[move[0]]
@@ -109,18 +109,18 @@ def _order(
         needs_nobody = knob not in _NEED_A_PERSON and gain > _WORTHWHILE * harm
         # Half the gain for nothing matters more than all of it for more replicas.
         is_free = knob not in _COUNTS and gain > max(*gains.values(), 0) / 2
-        replicas = forecast.replicas(_moved(now, move))
+        replicas = forecast.replicas(moved(now, move))
         return not needs_nobody, not is_free, -round(gain, 3), round(replicas, 1)
 
     for move in sorted(safe, key=rank):
         others = {knob: value for knob, value in moves.items() if knob != move[0]}
-        if (rest := _order(situation, forecast, _moved(now, move), others)) is not None:
+        if (rest := _order(situation, forecast, moved(now, move), others)) is not None:
             return [move, *rest]
     return None
 
 
 def _is_safe(situation: Situation, forecast: Forecast, now: Knobs, move: Move) -> bool:
-    after = _moved(now, move)
+    after = moved(now, move)
     if after.min_replicas > after.max_replicas:
         return False
     if move[0] in _COUNTS and move[1] < _value(now, move[0]):
@@ -134,7 +134,7 @@ def _value(knobs: Knobs, knob: str) -> Any:
     return getattr(knobs, "min_replicas" if knob == REPLICAS else knob)
 
 
-def _moved(knobs: Knobs, move: Move) -> Knobs:
+def moved(knobs: Knobs, move: Move) -> Knobs:
     knob, value = move
     names = ("min_replicas", "max_replicas") if knob == REPLICAS else (knob,)
     return replace(knobs, **dict.fromkeys(names, value))

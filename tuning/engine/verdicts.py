@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from functools import cached_property
+from math import inf, sqrt
 
 from tuning.engine import pressure
 from tuning.engine.arrivals import Arrivals
@@ -24,6 +25,10 @@ WORSE = 1.5
 # A gross breach is acted on at once: this many late, and this share of a tenant's requests.
 GROSS_LATE = 20
 GROSS_SHARE = 0.25
+_DEVIATIONS = 3
+_MOSTLY_LATE = 0.5
+_CLEAR_POINTS = 0.15
+_FEWEST_TO_COMPARE = 100
 _BETTER = 0.9
 _DEARER = 1.1
 _HISTORY_REQUESTS = 30_000
@@ -60,6 +65,15 @@ class Period:
     arrivals: Arrivals | None = None  # Refused ones too.
     ready: Counts = ()  # The count of ready replicas over that time, where it is known.
 
+    def replayed(self, twin: Twin, knobs: Knobs, from_ms: float = -inf) -> Outcome | None:
+        """On the replicas that it had; where those are not known, the autoscaler runs."""
+        if not self.arrivals:
+            return None
+        replay = Replay(twin, self.arrivals)
+        if self.ready:
+            return replay.run(knobs, self.ready, from_ms)
+        return Deployment(replay, knobs, round(self.replicas or 0) or None).run(replay, from_ms)
+
 
 @dataclass(frozen=True)
 class Observation:
@@ -71,6 +85,8 @@ class Observation:
     twin: Twin | None  # Calibrated on the time before. None when there is no trusted one.
     history: Sequence[Arrivals] = ()  # The long past, or its busiest and quietest stretches.
     min_requests: int = 10_000
+    # Where the tallies of `after` begin. Its arrivals before that give the replay its backlog.
+    from_ms: float = -inf
     is_observed: bool = False  # Whether `observe_s` has passed.
     is_out_of_time: bool = False  # Whether the cooldown has ended too.
 
@@ -105,11 +121,25 @@ def guard(observation: Observation) -> Verdict | None:
     return case.verdict(Decision.ROLL_BACK, reason) if reason else None
 
 
+def _is_clearly_worse(tally: Tally, other: Tally, late_share: float) -> bool:
+    """Than `other`, which was in breach with `late_share` of its requests late."""
+    chance = _DEVIATIONS * sqrt(max(late_share * (1 - late_share), 0.01) / tally.requests)
+    if tally.late_share > WORSE * late_share + chance:
+        return True
+    # When most were late already, half as many again cannot be. Then the usual latency decides.
+    if late_share < _MOSTLY_LATE or tally.requests < _FEWEST_TO_COMPARE:
+        return False
+    is_slower = not tally.p50_ms or tally.p50_ms > WORSE * (other.p50_ms or inf)
+    is_later = tally.late_share > late_share + chance + _CLEAR_POINTS
+    return is_later or (is_slower and tally.late_share >= late_share)
+
+
 class _Case:
     def __init__(self, observation: Observation) -> None:
         self._seen = seen = observation
         self.measured = self._outcome(seen.after)
         self.requests = sum(tally.requests for tally in self.measured.tenants.values())
+        self._has_seen_enough = self.requests >= min(FIRST_CHECK_REQUESTS, seen.min_requests)
 
     def verdict(self, decision: Decision, reason: str) -> Verdict:
         if self._replayed is None:
@@ -131,9 +161,9 @@ class _Case:
             return None
         if harm(measured) < _BETTER * harm(baseline):
             return None
-        if self._replayed and self._seen.twin and self._seen.after.arrivals:
+        if with_change := self._replay_after(self._seen.new):
             # The rise must be the knob's doing, and of no use at the busiest time either.
-            if self._run(self._seen.new, self._seen.after).replicas <= _DEARER * baseline.replicas:
+            if with_change.replicas <= _DEARER * baseline.replicas:
                 return None
             if any(
                 harm(p.cautious(self._seen.new)) < _BETTER * harm(p.cautious(self._seen.old))
@@ -181,28 +211,18 @@ class _Case:
             GROSS_SHARE, 2 * seen.promises[slug].budget
         ):
             return True
-        return tally.late >= FEWEST_LATE and self.requests >= min(
-            FIRST_CHECK_REQUESTS, seen.min_requests
-        )
+        return tally.late >= FEWEST_LATE and self._has_seen_enough
 
     def _is_worse(self, slug: str) -> bool:
         tally, promise = self.measured.tenants[slug], self._seen.promises[slug]
         other = self._baseline.tenants.get(slug, Tally(0, 0))
-        if other.holds(promise):
-            return tally.late_share > WORSE * (other.late_share + self._unexplained(slug))
-        # It was in breach anyway, so it may lose where the pool as a whole gains.
-        if harm(self.measured) < harm(self._baseline):
+        anyway = min(1, other.late_share + self._unexplained(slug))
+        if anyway <= promise.budget:
+            return tally.late_share > WORSE * anyway
+        # It was in breach anyway. That gives no cause for haste, and it may lose if the pool gains.
+        if not self._has_seen_enough or harm(self.measured) < harm(self._baseline):
             return False
-        late_share = min(1, other.late_share + self._unexplained(slug))
-        # Most requests cannot be half again as late, but fewer can be on time, or all be later.
-        return (
-            tally.late_share > WORSE * late_share
-            or WORSE * (1 - tally.late_share) < 1 - late_share - promise.budget
-            or (
-                tally.late_share >= late_share > 1 / WORSE
-                and (tally.p99_ms or 0) > WORSE**2 * (other.p99_ms or 1e18)
-            )
-        )
+        return _is_clearly_worse(tally, other, anyway)
 
     def _unexplained(self, slug: str) -> float:
         """The share that was late before the change for reasons that the twin does not see."""
@@ -232,17 +252,12 @@ class _Case:
 
     @cached_property
     def _replayed(self) -> Outcome | None:
-        seen = self._seen
-        if seen.twin is None or not seen.after.arrivals:
-            return None
-        return self._run(
-            seen.old, replace(seen.after, ready=()) if self._moves_the_count() else seen.after, True
-        )
+        return self._replay_after(self._seen.old)
 
     @cached_property
     def _replayed_before(self) -> Outcome | None:
-        before = self._seen.before
-        return self._run(self._seen.old, before, True) if before.arrivals else None
+        seen = self._seen
+        return seen.before.replayed(seen.twin, seen.old) if seen.twin else None
 
     @cached_property
     def _history(self) -> list[Predictor]:
@@ -255,14 +270,14 @@ class _Case:
         )
         return [Predictor(twin, part) for part in parts if len(part)]
 
-    def _run(self, knobs: Knobs, period: Period, as_measured: bool = False) -> Outcome:
-        assert self._seen.twin and period.arrivals
-        replay = Replay(self._seen.twin, period.arrivals)
-        if as_measured and period.ready:
-            return replay.run(knobs, period.ready)
-        before = self._seen.before
-        replicas = before.ready[-1][1] if before.ready else round(before.replicas or 0)
-        return Deployment(replay, knobs, replicas or None).run(replay)
+    def _replay_after(self, knobs: Knobs) -> Outcome | None:
+        seen = self._seen
+        period = seen.after
+        if self._moves_the_count() or not period.ready:
+            # The autoscaler runs too, from the count that the pool had at the change.
+            replicas = seen.before.ready[-1][1] if seen.before.ready else seen.before.replicas
+            period = replace(period, ready=(), replicas=replicas)
+        return period.replayed(seen.twin, knobs, seen.from_ms) if seen.twin else None
 
     def _outcome(self, period: Period) -> Outcome:
         promises = self._seen.promises
