@@ -22,8 +22,8 @@ _FORECAST_FOR_S = 600
 _FORECAST_CALM = Decimal("0.95")
 _AT_CAP = {
     "alert": "Requests are still served.",
-    "throttle": "Requests to managed pools are throttled until the month ends or the cap is raised.",
-    "reject": "Requests to managed pools are rejected until the month ends or the cap is raised.",
+    "throttle": "Managed pools throttle its requests until the month ends or the cap is raised.",
+    "reject": "Managed pools reject its requests until the month ends or the cap is raised.",
 }
 
 

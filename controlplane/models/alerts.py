@@ -68,7 +68,7 @@ class Destination(models.Model):
         ordering = ["slug"]
 
     def wants(self, alert: Alert) -> bool:
-        is_severe = Alert.Severity.CRITICAL == alert.severity or self.min_severity == alert.severity
+        is_severe = alert.severity in (Alert.Severity.CRITICAL, self.min_severity)
         return self.enabled and is_severe and (not self.kinds or alert.kind in self.kinds)
 
 

@@ -3,7 +3,6 @@ from decimal import Decimal
 from zoneinfo import ZoneInfo
 
 import pytest
-from django.utils import timezone
 
 from tenants.errors import Invalid
 from tests.workers import usage
@@ -12,21 +11,6 @@ from workers.billing.costs import cost_series, costs, month_of
 from workers.history.rolling import roll_up
 
 pytestmark = pytest.mark.django_db
-
-
-@pytest.fixture
-def a():
-    return usage.tenant("a")
-
-
-@pytest.fixture
-def b():
-    return usage.tenant("b")
-
-
-@pytest.fixture
-def shared(a, b):
-    return usage.pool("shared", [a, b])
 
 
 @pytest.fixture(params=["from windows", "from roll-ups"])
@@ -71,13 +55,17 @@ def test_a_pools_only_tenant_pays_for_its_idle_time(a, read):
     assert bill.tenants[a.pk].compute_usd_per_1000 == Decimal("0.5")
 
 
-def test_a_second_tenant_does_not_free_the_first_of_past_idle_time(a, b):
-    own, now_s = usage.pool("own", [a]), (timezone.now() - at(0)).total_seconds()
-    hold(own, now_s - 100, now_s + 100)
+def test_a_second_tenant_does_not_free_the_first_of_past_idle_time(a, b, read, clock):
+    clock(0)
+    own = usage.pool("own", [a])
+    hold(own, 0, 200)
+    clock(70)
     own.tenants.add(b)
-    bill = costs(at(now_s - 100), at(now_s + 100))
-    assert float(bill.tenants[a.pk].usd) == pytest.approx(0.1, abs=0.01)
-    assert bill.tenants[a.pk].usd + bill.idle_usd == Decimal("0.2")
+    clock(190)
+    a.pools.clear()
+    bill = read(0, 200)
+    assert [bill.tenants[t.pk].usd for t in (a, b)] == [Decimal("0.07"), Decimal("0.01")]
+    assert bill.idle_usd == Decimal("0.12")
 
 
 def test_replicas_on_one_device_split_each_second(a, b, read):

@@ -1,0 +1,35 @@
+import random
+from itertools import pairwise
+
+import pytest
+
+from tenants.arithmetic.bill import Dated, Held, Tariff, part, segments, split
+from tenants.arithmetic.money import apportion
+
+
+def test_a_cent_that_does_not_divide_is_not_lost():
+    assert apportion(100, {"a": 1, "b": 1, "c": 1}) == {"a": 33, "b": 33, "c": 34}
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_any_split_is_exact_fair_and_never_negative(seed):
+    draw = random.Random(seed)
+    for _ in range(500):
+        bill, held_us = draw.randrange(10**12), draw.choice([0, draw.randrange(10**8)])
+        work_us = {t: draw.choice([0, draw.randrange(10**7)]) for t in range(draw.randrange(20))}
+        costs, idle = split(bill, held_us, work_us)
+        assert sum(costs.values()) + idle == bill
+        assert min([idle, *costs.values()]) >= 0
+        for tenant, cost in costs.items() if held_us else ():
+            assert abs(cost - bill * work_us[tenant] / max(held_us, sum(work_us.values()))) < 2
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_stretch_costs_and_counts_the_same_however_it_is_cut(seed):
+    draw = random.Random(seed)
+    for _ in range(200):
+        cuts = sorted(draw.sample(range(10**15, 10**15 + 10**9), 6))
+        tariff = Tariff({}, {"L4": Dated([(0, draw.randrange(10**10))])})
+        [whole] = segments([Held(1, "gpu", "L4", cuts[0], cuts[-1])], tariff)
+        assert sum(whole.nusd(a, b) for a, b in pairwise(cuts)) == whole.nusd(cuts[0], cuts[-1])
+        assert sum(part(77, (cuts[1] - 5, cuts[4] + 5), a, b) for a, b in pairwise(cuts)) == 77
