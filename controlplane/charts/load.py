@@ -1,6 +1,6 @@
 """How a pool works: utilization, latency, queue, batches, replicas and memory."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from controlplane.charts import colours
 from controlplane.charts.figure import Chart, Trace, limit, line
@@ -10,21 +10,18 @@ from workers.history import Load, Series, Traffic
 
 
 def latency_panel(
-    shown: Mapping[Tenant, Series[Traffic]], whole: Series[Traffic], title: str = ""
+    shown: Mapping[Tenant, Series[Traffic]], whole: Series[Traffic], rest_name: str, title: str = ""
 ) -> Panel:
     """The p99 and the SLO of each tenant shown, and the p99 of the pool's other requests."""
     traces: list[Trace] = []
     for tenant, series in shown.items():
         colour, group = colours.tenant_colour(tenant.pk), {"legendgroup": tenant.slug}
         slo = limit(f"{tenant.name} SLO", [tenant.slo_latency_ms] * len(series.times), colour)
-        traces.append(line(tenant.name, series.map(lambda point: point.p99_ms), colour) | group)
+        traces.append(_p99_line(tenant.name, series.points, colour) | group)
         traces.append(slo | group | {"showlegend": False, "opacity": 0.6, "hoverinfo": "skip"})
-    others = [
-        _p99_of_rest(*step)
-        for step in zip(whole.points, *(s.points for s in shown.values()), strict=False)
-    ]
-    if any(others):
-        traces.append(line("Others", others, colours.QUIET))
+    steps = zip(whole.points, *(series.points for series in shown.values()), strict=False)
+    if any(rest := [_rest(*step) for step in steps]):
+        traces.append(_p99_line(rest_name, rest, colours.QUIET))
     return Panel("ms", traces, title)
 
 
@@ -87,11 +84,19 @@ def _percent(fraction: float | None) -> float | None:
     return None if fraction is None else 100 * fraction
 
 
-def _p99_of_rest(whole: Traffic | None, *shown: Traffic | None) -> float | None:
+def _p99_line(name: str, points: Sequence[Traffic | None], colour: str) -> Trace:
+    """Some servers give only a mean."""
+    p99_ms = [point.p99_ms if point else None for point in points]
+    if not any(p99_ms) and any(mean_ms := [point.mean_ms if point else None for point in points]):
+        return line(f"{name} (mean)", mean_ms, colour)
+    return line(name, p99_ms, colour)
+
+
+def _rest(whole: Traffic | None, *shown: Traffic | None) -> Traffic | None:
     parts = [part for part in shown if part]
     if whole is None or whole.answered <= sum(part.answered for part in parts):
         return None
     rest = Traffic.of(whole)
     for part in parts:
         rest.add(part, -1)
-    return rest.p99_ms
+    return rest

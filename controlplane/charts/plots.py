@@ -40,7 +40,7 @@ def plot_chart(
             "type": "category",
             "title": {"text": plain(plot["x_title"]), "standoff": 6},
         },
-        "yaxis": axis(plot["unit"], log=plot["is_log"] or wants_log(traces)),
+        "yaxis": axis(plot["unit"], log=wants_log(traces)),
         "shapes": [shape for shape, _ in own],
         "annotations": [label for _, label in own],
     }

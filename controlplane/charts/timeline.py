@@ -62,7 +62,7 @@ class Timeline:
             if panel.title:
                 layout["annotations"].append(_panel_title(panel.title, top))
             traces += [{"x": times, "yaxis": f"y{suffix}"} | self._placed(t) for t in panel.traces]
-        layout["showlegend"] = len(traces) > 1
+        layout["showlegend"] = len(traces) > 1 or any(t["type"] == "bar" for t in traces)
         return Chart(key, title, traces, layout, note)
 
     def _placed(self, trace: Trace) -> Trace:

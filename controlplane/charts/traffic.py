@@ -51,6 +51,16 @@ def latency_chart(
         )
         for p, dash in ({50: "dot", 99: "dashdot"} | {tenant.slo_percentile: "solid"}).items()
     ]
+    if any(point and point.untimed for point in series.points):
+        traces = [trace for trace in traces if any(trace["y"])]
+        traces.append(
+            line(
+                "Mean",
+                series.map(attrgetter("mean_ms")),
+                colour,
+                dash="dash" if traces else "solid",
+            )
+        )
     slo = limit("SLO", [one.latency_ms for one in _in_force(versions, series.times)], colours.BAD)
     return timeline.chart(
         "latency",
@@ -76,14 +86,15 @@ def misses_chart(
 def requests_chart(timeline: Timeline, tenant: Tenant, series: Series[Traffic]) -> Chart:
     counts: list[tuple[str, Callable[[Traffic], int], str]] = [
         ("On time", attrgetter("on_time"), colours.tenant_colour(tenant.pk)),
-        ("Late", lambda point: point.answered - point.on_time, colours.LATE),
+        ("Late", lambda point: point.answered - point.on_time - point.untimed, colours.LATE),
+        ("Answered, not timed", attrgetter("untimed"), colours.SECOND),
         *((name, attrgetter(field), colour) for name, field, colour in _OUTCOMES),
     ]
     traces = [
         bars(name, rates_per_s(series, timeline.end, count), colour)
         for name, count, colour in counts
     ]
-    shown = [traces[0], *(trace for trace in traces[1:] if any(trace["y"]))]
+    shown = [trace for trace in traces if any(trace["y"])] or traces[:1]
     return timeline.chart(
         "requests",
         "Requests and refusals",

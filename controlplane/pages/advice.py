@@ -16,6 +16,7 @@ from tenants.access import Role
 from tenants.errors import Conflict
 from tuning import studies
 from tuning.models import Study
+from tuning.targets.registry import target_of
 from workers.models import Pool
 
 
@@ -47,7 +48,7 @@ def detail(request: HttpRequest, slug: str) -> HttpResponse:
         "refresh_s": 1 if is_open or is_outdated else 0,
         "price_note": price_note([pool]),
     }
-    return show(request, "advice", context | (_answer(pool, done) if done else {}))
+    return show(request, "advice", context | (_answer(done) if done else {}))
 
 
 @button(Role.VIEWER)
@@ -64,9 +65,16 @@ def is_unanswered(study: Study) -> bool:
     return study.state in (Study.State.WAITING, Study.State.RUNNING)
 
 
-def _answer(pool: Pool, study: Study) -> dict[str, Any]:
+def _answer(study: Study) -> dict[str, Any]:
     advice: Any = study.answer
-    curve, step = advice["breakpoint"], next(iter(advice["steps"]), None)
-    is_next = step and step["knob"] in pool.knobs and pool.knobs[step["knob"]] == step["from"]
-    ids = tenant_ids_in([curve["latency"]] if curve else [])
-    return advice_context(advice, ids) | {"first_step": step if is_next else None}
+    curve = advice["breakpoint"]
+    context = advice_context(advice, tenant_ids_in([curve["latency"]] if curve else []))
+    return context | {"first_step": _first_step(study.pool, advice["steps"])}
+
+
+def _first_step(pool: Pool, steps: list[dict[str, Any]]) -> dict[str, Any] | None:
+    """As the pool's own knob and value, while it has yet to be taken."""
+    if not steps:
+        return None
+    knob, to = target_of(pool).from_twin(steps[0]["knob"], steps[0]["to"])
+    return {"knob": knob, "to": to} if pool.knobs.get(knob, to) != to else None

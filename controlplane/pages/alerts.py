@@ -67,7 +67,8 @@ def _answer(firing: int, critical: int, silenced: int, first: str) -> Answer:
     muted = f"{counted(silenced, 'alert is', 'alerts are')} silenced." if silenced else ""
     if not firing:
         return Answer("quiet" if silenced else "good", "Nothing is firing.", muted)
-    headline = f"{counted(firing, 'alert is', 'alerts are')} firing{f', {critical:,} critical' if critical else ''}."
+    of_which = f", {critical:,} critical" if critical else ""
+    headline = f"{counted(firing, 'alert is', 'alerts are')} firing{of_which}."
     return Answer(
         "bad" if critical else "warn", headline, f"{first.rstrip('.')}. {muted}".lstrip(". ")
     )

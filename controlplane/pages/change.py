@@ -36,7 +36,7 @@ def detail(request: HttpRequest, number: int) -> HttpResponse:
         Tuner.objects.filter(pool=change.pool).first() or Tuner(),
     )
     traffic, columns = traffic_of(change.pool, period), _columns(change)
-    latency = latency_panel(traffic.shown, traffic.whole)
+    latency = latency_panel(traffic.shown, traffic.whole, traffic.rest_name)
     history = list(AuditEntry.objects.filter(subject=change.subject).order_by("id"))
     context = {
         "change": change,

@@ -10,7 +10,7 @@ from django.utils import timezone
 
 from tenants.models import Tenant
 from workers.billing.attainment import slo_counts
-from workers.history import SloCount
+from workers.history import SloCount, Traffic
 from workers.models import Pool, Standing
 
 _JUST_NOW = timedelta(minutes=1)
@@ -24,11 +24,16 @@ class Health(Enum):
     SPENT = ("Budget spent", "warn")
     HOLDING = ("Holding", "good")
     IDLE = ("No traffic", "quiet")
+    UNTIMED = ("Cannot be judged", "quiet")
     STALE = ("No fresh data", "warn")
     ARCHIVED = ("Archived", "quiet")
 
     def __init__(self, word: str, tone: str) -> None:
         self.word, self.tone = word, tone
+
+    def given(self, traffic: Traffic | None) -> "Health":
+        """Requests that no SLO could judge are not the same as none."""
+        return Health.UNTIMED if self == Health.IDLE and traffic and traffic.untimed else self
 
 
 def health(standing: Standing, just_now: Sequence[SloCount], *, is_stale: bool) -> Health:

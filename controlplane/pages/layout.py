@@ -22,6 +22,7 @@ _SCREENS = (
     ("Changes", "/changes/", Role.VIEWER, ()),
     ("Costs", "/costs/", Role.VIEWER, ()),
     ("Alerts", "/alerts/", Role.TENANT, ()),
+    ("Attach", "/attach/", Role.ADMIN, ()),
     ("Settings", "/settings/", Role.TENANT, ()),
 )
 

@@ -106,8 +106,8 @@ def _table(
         table.append(
             {
                 "tenant": tenant,
-                "health": healths[tenant],
-                "latency_ms": latency_ms,
+                "health": healths[tenant].given(traffic),
+                "traffic": traffic,
                 "of_slo": of_slo,
             }
         )
@@ -171,7 +171,7 @@ def _answer(
     calm = (
         ("good", "No. Every tenant with traffic holds its SLO.")
         if is_served
-        else ("quiet", "No request has come in the last hour.")
+        else ("quiet", "No SLO has had a request to judge in the last hour.")
     )
     (first_tone, headline), *rest = [matter for matter in matters if matter[1]] or [calm]
     details = [text for _, text in rest]

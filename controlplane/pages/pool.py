@@ -18,12 +18,21 @@ from controlplane.pages.period import Period, period_of
 from controlplane.pages.pool_traffic import traffic_of
 from controlplane.pages.replicas import Replicas, replicas_of
 from tenants.access import Role
+from tenants.models import Tenant
 from tuning.controls import cooldown_left_s
 from tuning.models import Mode, Tuner, TuningSettings
 from tuning.states import ACTIVE
 from workers.billing.caps import held_back
 from workers.billing.prices import prices_of
-from workers.history import Load, Series, Traffic, pool_series, pool_totals
+from workers.history import (
+    UNATTRIBUTED,
+    Load,
+    Series,
+    Traffic,
+    pool_series,
+    pool_totals,
+    tenant_totals,
+)
 from workers.models import Pool
 
 _QUEUE_SPAN = timedelta(minutes=5)
@@ -58,7 +67,9 @@ def detail(request: HttpRequest, slug: str) -> HttpResponse:
 def _figures(pool: Pool, period: Period) -> dict[str, Any]:
     traffic, load = traffic_of(pool, period), pool_series(period.start, period.end, pool)
     timeline, total, now = traffic.timeline, Load.of(*filter(None, load.points)), timezone.now()
-    latency = charts.latency_panel(traffic.shown, traffic.whole, "p99 latency (dashed: the SLO)")
+    latency = charts.latency_panel(
+        traffic.shown, traffic.whole, traffic.rest_name, "p99 latency (dashed: the SLO)"
+    )
     smaller = (
         charts.formation_chart,
         charts.fill_chart,
@@ -70,10 +81,18 @@ def _figures(pool: Pool, period: Period) -> dict[str, Any]:
         "quiet_utilization": _between_bursts(load),
         "load_now": pool_totals(now - _QUEUE_SPAN, now, pools=[pool]).get(pool.pk),
         "tenants": {t: Traffic.of(*filter(None, s.points)) for t, s in traffic.shown.items()},
+        "unattributed": _unattributed(pool, period),
         "estimate_note": estimate_note(total, *traffic.whole.points),
         "serving_chart": charts.serving_chart(timeline, load, latency),
         "charts": [chart(timeline, load) for chart in smaller],
     }
+
+
+def _unattributed(pool: Pool, period: Period) -> Traffic | None:
+    if pool.is_managed:
+        return None
+    no_one = [Tenant(pk=UNATTRIBUTED)]
+    return tenant_totals(period.start, period.end, pool=pool, tenants=no_one).get(UNATTRIBUTED)
 
 
 def _between_bursts(load: Series[Load]) -> float | None:
@@ -107,7 +126,7 @@ def _answer(pool: Pool, tuner: Tuner, replicas: Replicas, stale: str, missed: st
     return Answer("warn" if missed else "good", f"No findings. {missed}".strip(), tuner.conclusion)
 
 
-def _missing(tenants: dict[Any, Traffic], period: Period) -> str:
+def _missing(tenants: dict[Tenant, Traffic], period: Period) -> str:
     names = [
         t.name
         for t, traffic in tenants.items()

@@ -15,9 +15,18 @@ TENANTS_CHARTED = 5
 
 @dataclass(frozen=True)
 class PoolTraffic:
+    pool: Pool
     timeline: Timeline
     shown: dict[Tenant, Series[Traffic]]
     whole: Series[Traffic]
+
+    @property
+    def rest_name(self) -> str:
+        return (
+            "Others"
+            if len(self.shown) == TENANTS_CHARTED or self.pool.is_managed
+            else "Unattributed"
+        )
 
 
 def traffic_of(pool: Pool, period: Period) -> PoolTraffic:
@@ -27,4 +36,4 @@ def traffic_of(pool: Pool, period: Period) -> PoolTraffic:
     timeline = Timeline(
         period.start, period.end, whole.times, marks_of(period.start, period.end, [pool])
     )
-    return PoolTraffic(timeline, {tenant: series[tenant.pk] for tenant in tenants}, whole)
+    return PoolTraffic(pool, timeline, {tenant: series[tenant.pk] for tenant in tenants}, whole)

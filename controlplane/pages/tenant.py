@@ -24,7 +24,7 @@ from controlplane.pages.layout import Answer, show
 from controlplane.pages.marks import marks_of
 from controlplane.pages.period import Period, period_of
 from controlplane.pages.tenant_edits import example_request
-from controlplane.templatetags.figures import duration, ms, number, percent
+from controlplane.templatetags.figures import duration, ms, number, percent, requests
 from tenants.access import Role
 from tenants.models import Tenant
 from tenants.scopes import visible_tenants
@@ -42,6 +42,7 @@ _HEADLINES = {
     Health.SPENT: "It is now, but earlier misses have spent its error budget.",
     Health.HOLDING: "Yes. It holds its SLO.",
     Health.IDLE: "It has sent no request in the last hour.",
+    Health.UNTIMED: "Its SLO cannot be judged: the server gives no percentiles.",
     Health.STALE: "That cannot be told: there is no fresh data.",
     Health.ARCHIVED: "It is archived. Its bills stay.",
 }
@@ -55,6 +56,7 @@ def detail(request: HttpRequest, slug: str) -> HttpResponse:
     stale, outlook = stale_pools(pools), tenant_outlooks([tenant])[tenant.pk]
     series = tenant_series(period.start, period.end, [tenant])[tenant.pk]
     traffic, health = Traffic.of(*filter(None, series.points)), health_of([tenant], stale)[tenant]
+    health = health.given(traffic)
     # A change's summary speaks of other tenants.
     marked = pools if actor.may(Role.VIEWER) else []
     marks, month_marks = marks_of(period.start, period.end, marked), marks_of(*month_of(), marked)
@@ -108,7 +110,7 @@ def _traffic_charts(
 
 
 def _burstiness(series: Series[Traffic], timeline: Timeline) -> str:
-    per_s = charts.rates_per_s(series, timeline.end, lambda point: point.counted + point.refused)
+    per_s = charts.rates_per_s(series, timeline.end, lambda point: requests(point) + point.refused)
     rates = [rate for rate in per_s if rate is not None]
     if not any(rates):
         return ""

@@ -29,6 +29,7 @@ _OF_TENANT = {"find": slo_edits.of_tenant}
 # A form that creates lies outside `tenants/` and `pools/`, where "new" could be a slug.
 urlpatterns = [
     path("", include("controlplane.logins.urls")),
+    path("", include("controlplane.pages.attach_urls")),
     path("healthz", healthz, name="healthz"),
     path("", overview.overview, name="overview"),
     path("new/tenant/", tenant_edits.new, name="tenant-new"),

@@ -76,7 +76,8 @@ def _in_words(question: dict[str, Any]) -> str:
             for slug, factor in question.get("scale", {}).items()
         ),
         *(
-            f"{new['slug']} joined, with {number(new['rate_per_s'])} requests/s and an SLO of {ms(new['slo_ms'])}"
+            f"{new['slug']} joined, with {number(new['rate_per_s'])} requests/s "
+            f"and an SLO of {ms(new['slo_ms'])}"
             for new in question.get("add", [])
         ),
     ]

@@ -13,6 +13,8 @@ from django import template
 from django.utils import timezone
 from django.utils.html import format_html
 
+from workers.history import Traffic
+
 register = template.Library()
 
 NO_DATA = "no data"
@@ -127,3 +129,18 @@ def words(name: object) -> str:
 def overspent(budget_left: float) -> str:
     """How many error budgets the misses amount to: -1.5 is "2.5x"."""
     return f"{number(1 - budget_left)}x"
+
+
+@register.filter
+def latency(traffic: Traffic | None, percentile: float) -> str:
+    """A percentile or, from a server that gives none, the mean."""
+    if not traffic:
+        return NO_DATA
+    value_ms = traffic.latency.percentile(percentile)
+    return f"mean {ms(traffic.mean_ms)}" if value_ms is None and traffic.mean_ms else ms(value_ms)
+
+
+@register.filter
+def requests(traffic: Traffic) -> int:
+    """All but those refused for the caller's own fault, whether or not they were timed."""
+    return traffic.answered + traffic.failed + traffic.shed + traffic.queue_full
