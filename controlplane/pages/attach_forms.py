@@ -86,7 +86,7 @@ class AttachForm(ActionForm):
         self.fields["slug"].disabled = pool is not None
         names = {*secrets.available(), *(self.initial.get(name, "") for name in _SECRETS)} - {""}
         slugs = Tenant.objects.filter(archived_at=None).values_list("slug", flat=True)
-        offered = dict.fromkeys(_SECRETS, [("", "None"), *choices(sorted(names))])
+        offered = {name: [("", "None"), *choices(sorted(names))] for name in _SECRETS}
         for name, some in (offered | {"tenants": choices(slugs)}).items():
             self.fields[name].choices = some  # type: ignore[attr-defined]
 

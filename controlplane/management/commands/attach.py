@@ -125,7 +125,8 @@ def _report(found: Inspection) -> Iterator[str]:
     yield f"Knobs: {knobs or 'none'}"
     for one in found.tenants:
         value = f' ("{one.value}")' if one.value and one.value != one.tenant else ""
-        yield f"{one.tenant or 'Unattributed'}{value}: {one.requests:,} requests in {PREVIEW_MIN} min"
+        who = one.tenant or "Unattributed"
+        yield f"{who}{value}: {one.requests:,} requests in {PREVIEW_MIN} min"
     yield ""
     for ability in found.abilities:
         yield f"{'can' if ability.works else 'CANNOT':<8}{ability.what}"
