@@ -36,7 +36,7 @@ def capacity_per_s(profile: Profile, max_batch: int, slo_ms: float, input_size: 
     hardly slower than a single input always fits: smaller batches would not be on time either.
     """
     allowed_ms = max(slo_ms / 2, 1.25 * profile.latency_ms(1, input_size))
-    sizes = {*range(1, max_batch, max_batch // 64 + 1), max_batch}
+    sizes = {*range(1, max_batch, max_batch // 128 + 1), max_batch}
     timed = ((size, profile.latency_ms(size, input_size)) for size in sizes)
     return max(1000 * size / max(ms, 1e-6) for size, ms in timed if ms <= allowed_ms)
 
@@ -57,7 +57,8 @@ class Autoscaler:
             self._needs.append((now_s, self.wanted))
         need = _need(self._rate_per_s(now_s, demand.arrivals), knobs, demand)
         rise_to = max(ceil(need), demand.twin_replicas or 0)
-        keep = min(self.wanted, ceil(need / _SCALE_DOWN_MARGIN))
+        is_twins_count = rise_to == demand.twin_replicas  # It does not hover, and needs no margin.
+        keep = 0 if is_twins_count else min(self.wanted, ceil(need / _SCALE_DOWN_MARGIN))
         affordable = demand.affordable_replicas
         most = knobs.max_replicas if affordable is None else min(knobs.max_replicas, affordable)
         wanted = self._highest_need(now_s, min(max(rise_to, keep), most), knobs.scale_cooldown_s)

@@ -9,6 +9,8 @@ from workers.scheduling.queues import Ranking, TenantQueue
 # A tenant that met its cap, or was shed, counts as flooding for this long afterwards.
 _FLOOD_MEMORY_MS = 1000
 _BATCHES_IN_HAND = 4
+# A tenant's share shrinks when others start to send.
+_CAUTION = 1.5
 _PROBES = 8
 
 _served_ms = attrgetter("served_ms")
@@ -21,6 +23,8 @@ class Pace(NamedTuple):
     batch_size: int
     batch_ms: float
     request_ms: float  # How often the whole pool finishes a request, when its batches are full.
+    replicas: int
+    depth: int
     waiting_weight: float  # Of all the tenants that have requests waiting.
 
 
@@ -56,8 +60,9 @@ class Deadline:
     """The earliest deadline, for as long as deadlines can be met.
 
     On its own that order rewards a flood, whose deadlines are soon the earliest of all. So a
-    tenant that could not be on time even with the whole pool is set aside until its queue is
-    empty, and goes ahead of the others only within its weight's share of the device time.
+    tenant that could not be on time even with the whole pool, or is about to make another late,
+    is set aside until its queue is empty. It goes ahead of the others only within its
+    weight's share of the device time.
     """
 
     def __init__(self, queues: Iterable[TenantQueue]) -> None:
@@ -90,8 +95,6 @@ class Deadline:
         least = self._least_served()
         if calm is None or least is None:
             return flood
-        if least is not calm and _is_pushed(least, calm, pace):
-            calm = least
         if flood is None:
             return calm
         if calm.deadline_ms() <= flood.deadline_ms():
@@ -103,12 +106,18 @@ class Deadline:
         return flood
 
     def _earliest(self, pace: Pace) -> TenantQueue | None:
-        while (queue := self._by_deadline.first()) and _floods(queue, pace):
+        while (queue := self._by_deadline.first()) and self._oversteps(queue, pace):
             self._by_deadline.drop_first()
             self._flooding.add(queue)
             queue.served_ms = max(queue.served_ms, self._last_served_ms)
             self._floods.add(queue)
         return queue
+
+    def _oversteps(self, queue: TenantQueue, pace: Pace) -> bool:
+        if _floods(queue, pace):
+            return True
+        least = self._least_served()
+        return least is not None and least is not queue and _is_pushed(least, queue, pace)
 
     def _least_served(self) -> TenantQueue | None:
         while (queue := self._by_service.first()) in self._flooding:
@@ -134,7 +143,7 @@ def policy_named(name: str, queues: Iterable[TenantQueue]) -> Policy:
 
 def _floods(queue: TenantQueue, pace: Pace) -> bool:
     """Whether it would be late even with the whole pool to itself."""
-    now_ms, batch_size, batch_ms, request_ms, _ = pace
+    now_ms, batch_size, batch_ms, request_ms = pace[:4]
     if now_ms - queue.overflowed_ms < _FLOOD_MEMORY_MS:
         return True
     requests = queue.requests
@@ -150,11 +159,19 @@ def _floods(queue: TenantQueue, pace: Pace) -> bool:
 
 def _is_pushed(queue: TenantQueue, earliest: TenantQueue, pace: Pace) -> bool:
     """Whether `earliest`, on time but far over its share, is about to make `queue` late."""
-    lead_ms = (earliest.served_ms - queue.served_ms) * earliest.weight
-    if lead_ms <= earliest.slo_ms * pace.batch_ms / (pace.request_ms * pace.batch_size or 1):
+    if not _is_within_share(queue, pace) or not _cannot_wait(queue, pace):
         return False
-    share_ms = len(queue.requests) * pace.request_ms * pace.waiting_weight / queue.weight
-    return share_ms <= queue.slo_ms and _cannot_wait(queue, pace)
+    lead_ms = (earliest.served_ms - queue.served_ms) * earliest.weight
+    if lead_ms > earliest.slo_ms * pace.replicas:
+        return True
+    all_done_ms = pace.now_ms + pace.depth * pace.request_ms
+    return all_done_ms > queue.deadline_ms() and not _is_within_share(earliest, pace)
+
+
+def _is_within_share(queue: TenantQueue, pace: Pace) -> bool:
+    """Whether its weight's share of the pool would clear its backlog within its SLO."""
+    backlog_ms = len(queue.requests) * pace.request_ms
+    return backlog_ms * pace.waiting_weight <= queue.slo_ms * queue.weight
 
 
 def _goes_before_a_flood(queue: TenantQueue, pace: Pace) -> bool:
@@ -167,7 +184,7 @@ def _cannot_wait(queue: TenantQueue, pace: Pace) -> bool:
     """Whether more waiting makes a request late, given its fair share of the pool afterwards."""
     requests = queue.requests
     too_old_ms = pace.now_ms + _BATCHES_IN_HAND * pace.batch_ms - queue.slo_ms
-    step_ms = pace.request_ms * pace.waiting_weight / queue.weight
+    step_ms = _CAUTION * pace.request_ms * pace.waiting_weight / queue.weight
     last = len(requests) - 1
     if requests[0].arrived_ms >= too_old_ms + last * step_ms:
         return False

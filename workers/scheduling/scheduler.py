@@ -194,8 +194,9 @@ class Scheduler(Generic[R]):
             self._policy = policy_named(self.knobs.policy, self._waiting)
         pick, places, depth = self._policy.pick, self.knobs.max_batch, self.depth
         batch_ms = self.timing.batch_ms(places, round(self.timing.padded_size) or 1)
-        request_ms = batch_ms / places / (self.replicas or 1)
-        pace = Pace(now_ms, places, batch_ms, request_ms, self._waiting_weight)
+        replicas = self.replicas or 1
+        request_ms = batch_ms / places / replicas
+        pace = Pace(now_ms, places, batch_ms, request_ms, replicas, depth, self._waiting_weight)
         needed_ms = self.timing.with_spare_ms(batch_ms)
         may_shed, sheds, met_late = self.knobs.shed_late, self._overload.sheds(now_ms), False
         batch = self._take_crowded() if self._crowded else []
