@@ -1,4 +1,5 @@
 import json
+import subprocess
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
@@ -171,6 +172,20 @@ def test_the_preflight_says_what_is_wrong(triton):
     assert "cannot be reached over gRPC" in problem(servers=[f"127.0.0.1:{free_port()}"])
 
 
+def test_tls_with_a_private_ca(tmp_path, secrets_folder):
+    key, certificate = tmp_path / "key.pem", secrets_folder / "ca.crt"
+    request = (
+        "req -x509 -newkey rsa:2048 -nodes -subj /CN=triton -addext subjectAltName=DNS:localhost"
+    )
+    subprocess.run(["openssl", *request.split(), "-keyout", key, "-out", certificate], check=True)
+    flags = ["--grpc-use-ssl=1", f"--grpc-server-key={key}", f"--grpc-server-cert={certificate}"]
+    with Triton(tmp_path, flags=flags) as triton:
+        name = triton.grpc.replace("127.0.0.1", "localhost")
+        fields = {"servers": name, "model": "double", "resolve": True}
+        assert connect("triton", **fields, ca_file="ca.crt").read()["max_batch"] == 8
+        assert "ca_file" in gaps(connect("triton", **fields, tls=True))["read its knobs"]
+
+
 def test_a_name_can_stand_for_every_address_behind_it(triton):
     name = triton.grpc.replace("127.0.0.1", "localhost")
     reading = connect("triton", servers=name, model="double", resolve=True).inspect()
@@ -179,5 +194,5 @@ def test_a_name_can_stand_for_every_address_behind_it(triton):
 
 @pytest.mark.parametrize("servers", [[], ["triton"], ["unix:/a"], ["http://u:pw@a:1"], ["a:0"], 7])
 def test_a_server_is_a_host_and_a_port(servers):
-    with pytest.raises(Invalid, match="gRPC addresses, such as triton-0:8001.$"):
+    with pytest.raises(Invalid, match=r"gRPC addresses, such as triton-0:8001\.$"):
         connect("triton", servers=servers, model="double")

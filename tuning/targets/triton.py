@@ -1,31 +1,24 @@
 """One model on every server of a Triton fleet. A knob is set by loading it with a new config."""
 
-import json
 import re
-import socket
-import uuid
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from typing import Any, TypeVar
 
 from tenants import fields as check
-from tenants import secrets
-from tenants.errors import Invalid, unknown
-from tuning.attaching.endpoint import ACCESS_FIELDS, authorization
+from tenants.errors import Invalid
+from tuning.attaching.endpoint import ACCESS_FIELDS
 from tuning.targets import triton_config
 from tuning.targets.attached import SHARED_FIELDS, AttachedTarget
-from tuning.targets.base import Stale, TargetError, Unanswered
+from tuning.targets.base import Stale, TargetError
 from tuning.targets.reading import Move, Reading, of_fleet, on_server, parts
-from tuning.targets.rest import one_line
-from tuning.targets.triton_config import Config
+from tuning.targets.triton_server import Server, addresses_of
 
 T = TypeVar("T")
 
 _MOST_SERVERS = 256
 _ADDRESS = re.compile(r"(\[[0-9A-Fa-f:.]+\]|[A-Za-z0-9][A-Za-z0-9_.-]{0,252}):(\d{1,5})")
-_READ_ONLY = "Start Triton with --model-control-mode=explicit, or set by_hand."
 
 
 def _servers(value: Any) -> list[str]:
@@ -120,10 +113,10 @@ class TritonTarget(AttachedTarget):
             raise min(faults, key=lambda fault: isinstance(fault, Stale))
 
     def _found(self) -> list[str]:
-        return list({name for names in self._on_each(_Server.models).values() for name in names})
+        return list({name for names in self._on_each(Server.models).values() for name in names})
 
     def _refusals(self, values: dict[str, Any]) -> dict[str, str]:
-        refusals = filter(None, self._on_each(_Server.why_read_only).values())
+        refusals = filter(None, self._on_each(Server.why_read_only).values())
         return dict.fromkeys(values, next(refusals, ""))
 
     def _cautions(self, knob: str, value: Any) -> list[str]:
@@ -139,21 +132,21 @@ class TritonTarget(AttachedTarget):
             cautions.append("Triton will refuse a single request that holds a larger batch.")
         return cautions
 
-    def _on_each(self, ask: "Callable[[_Server], T]") -> dict[str, T]:
+    def _on_each(self, ask: Callable[[Server], T]) -> dict[str, T]:
         fleet = self._fleet()
         with ThreadPoolExecutor(min(16, len(fleet))) as threads:
             answers = list(threads.map(ask, fleet))
         return {server.address: answer for server, answer in zip(fleet, answers, strict=True)}
 
-    def _fleet(self) -> "list[_Server]":
+    def _fleet(self) -> list[Server]:
         connection = self.connection
         named = {address: address for address in connection["servers"]}
         if connection.get("resolve"):
-            named = {address: name for name in named for address in _addresses_of(name)}
-        return [_Server(address, name, connection) for address, name in named.items()]
+            named = {address: name for name in named for address in addresses_of(name)}
+        return [Server(address, name, connection) for address, name in named.items()]
 
 
-def _set(server: "_Server", move: Move) -> None:
+def _set(server: Server, move: Move) -> None:
     config = server.config()
     values = triton_config.values_of(config)
     move.check(values)
@@ -161,99 +154,3 @@ def _set(server: "_Server", move: Move) -> None:
     if wanted is not None and (values[move.knob] != wanted or move.force):
         saved = (move.saved or {}).get(server.address)
         server.load(triton_config.edited(config, move.knob, wanted, saved))
-
-
-def _addresses_of(name: str) -> list[str]:
-    """Every server behind one name, as of a headless Service. Each counts once in a dual stack."""
-    host, _, port = name.rpartition(":")
-    try:
-        found = socket.getaddrinfo(host.strip("[]"), port, type=socket.SOCK_STREAM)
-    except OSError:
-        raise Unanswered(f"The host name of {name} is unknown.") from None
-    ipv4 = {f"{place[0]}:{port}" for family, *_, place in found if family == socket.AF_INET}
-    return sorted(ipv4 or {f"[{place[0]}]:{port}" for *_, place in found})
-
-
-class _Server:
-    """Over gRPC: a load over HTTP stalls other clients' requests until it ends."""
-
-    def __init__(self, address: str, name: str, connection: dict[str, Any]) -> None:
-        self.address, self.name, self.connection = address, name, connection
-        self.model = connection["model"]
-
-    def config(self) -> Config:
-        try:
-            return self._call("get_model_config", self.model, as_json=True)["config"]
-        except Unanswered:
-            raise
-        except TargetError:
-            if self.model in (models := self.models()):
-                raise
-            raise TargetError(
-                f"On {self.address}: {unknown('model', self.model, models)}"
-            ) from None
-
-    def is_ready(self) -> bool:
-        return bool(self._call("is_model_ready", self.model))
-
-    def models(self) -> list[str]:
-        index = self._call("get_model_repository_index")
-        return [model.name for model in index.models if model.state == "READY"]
-
-    def batch_stats(self) -> list[Any]:
-        versions = self._call("get_inference_statistics", self.model).model_stats
-        return [row for version in versions for row in version.batch_stats]
-
-    def load(self, config: Config) -> None:
-        timeout_s = self.connection["ready_timeout_s"]
-        self._call("load_model", self.model, config=json.dumps(config), timeout_s=timeout_s)
-
-    def why_read_only(self) -> str:
-        """Triton does not tell its mode. Asked for a model that is not there, it shows it."""
-        try:
-            self._call("load_model", f"batchwright-preflight-{uuid.uuid4().hex}")
-        except TargetError as error:
-            return "" if "failed to poll" in str(error) else str(error)
-        return ""
-
-    def _call(self, method: str, *arguments: Any, timeout_s: float = 0, **options: Any) -> Any:
-        timeout_s = timeout_s or self.connection["timeout_s"]
-        credential = authorization(self.connection)
-        headers = {"authorization": credential} if credential else None
-        with self._client(timeout_s) as client:
-            call = getattr(client, method)
-            return call(*arguments, headers=headers, client_timeout=timeout_s, **options)
-
-    @contextmanager
-    def _client(self, timeout_s: float) -> Iterator[Any]:
-        # Here, because gRPC is large and the web process seldom needs it.
-        from tritonclient.grpc import InferenceServerClient, InferenceServerException
-
-        ca_file = self.connection.get("ca_file")
-        client = InferenceServerClient(
-            f"dns:///{self.address}",
-            ssl=self.connection.get("tls", bool(ca_file)),
-            root_certificates=ca_file and str(secrets.path_of(ca_file)),
-            channel_args=[
-                ("grpc.enable_http_proxy", 0),
-                ("grpc.service_config_disable_resolution", 1),
-                ("grpc.use_local_subchannel_pool", 1),  # A shared one remembers a refusal.
-                ("grpc.default_authority", self.name),
-            ],
-        )
-        try:
-            with client:
-                yield client
-        except InferenceServerException as error:
-            raise self._explained(str(error.status()), error.message(), timeout_s) from None
-
-    def _explained(self, status: str, message: str, timeout_s: float) -> TargetError:
-        if "explicit model load" in message:
-            return TargetError(f"{self.address} is read-only. {_READ_ONLY}")
-        if status.endswith("DEADLINE_EXCEEDED"):
-            return Unanswered(f"{self.address} did not answer within {timeout_s:g} s.")
-        if status.endswith(("UNAVAILABLE", "CANCELLED")) and "model" not in message:
-            return Unanswered(f"{self.address} cannot be reached over gRPC.")
-        if credential := authorization(self.connection):
-            message = message.replace(credential.partition(" ")[2], "[secret]")
-        return TargetError(f"{self.address} refused: {one_line(message)}")

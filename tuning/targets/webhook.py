@@ -22,7 +22,13 @@ _REPLY: dict[str, check.Check] = {
 
 
 class WebhookTarget(AttachedTarget):
-    FIELDS = {"url": url, "signing_secret": secrets.checked_name, **ACCESS_FIELDS, **SHARED_FIELDS}
+    FIELDS = {
+        "url": url,
+        "name": check.text(),
+        "signing_secret": secrets.checked_name,
+        **ACCESS_FIELDS,
+        **SHARED_FIELDS,
+    }
     REQUIRED = ("url", "signing_secret")
     EXAMPLE = {"url": "https://ops.example.com/knobs", "signing_secret": "BATCHWRIGHT_SECRET_KNOBS"}
 
@@ -50,7 +56,7 @@ class WebhookTarget(AttachedTarget):
                 raise
 
     def _send(self, message: dict[str, Any]) -> Any:
-        body = json.dumps({"pool": self.pool.slug} | message).encode()
+        body = json.dumps({"name": self.connection.get("name", "")} | message).encode()
         secret = secrets.read(self.connection["signing_secret"])
         headers = signature_headers(secret, f"msg_{uuid.uuid4().hex}", time.time(), body)
         headers["Content-Type"] = "application/json"

@@ -21,7 +21,7 @@ class Receiver(ThreadingHTTPServer):
         self.open = threading.Event()  # A set waits for it.
         self.open.set()
         self.status = 200
-        self.health = lambda: {}
+        self.health = dict
         self.on_set = self.store
 
     def __enter__(self):
