@@ -9,7 +9,8 @@ from django.urls import reverse
 from controlplane.alerts.condition import Condition
 from controlplane.models import Alert
 from controlplane.templatetags.figures import duration
-from tenants.arithmetic.burn import RULES, WINDOWS_S, BurnRule
+from tenants.arithmetic.burn import LEAST_MISSES, RULES, WINDOWS_S, BurnRule
+from tenants.models import Tenant
 from workers.billing.attainment import slo_counts
 from workers.history import SloCount
 from workers.models import Slo
@@ -23,12 +24,19 @@ _CHART = {3600: "1h", 6 * 3600: "6h", 86_400: "24h", 3 * 86_400: "7d"}
 def burning_slos(now: datetime) -> Iterator[Condition]:
     """A critical and a warning condition for each SLO. The first keeps the second from opening."""
     counts: dict[tuple[int, str], dict[int, SloCount]] = defaultdict(dict)
-    for length_s in WINDOWS_S:
+    suspects = None
+    for length_s in reversed(WINDOWS_S):
         # From a whole minute, which the roll-ups answer for.
         start = (now - timedelta(seconds=length_s)).replace(second=0, microsecond=0)
-        for slo_key, count in slo_counts(start, now).items():
+        for slo_key, count in slo_counts(start, now, tenants=suspects).items():
             counts[slo_key][length_s] = count
-    for slo in Slo.objects.filter(ends_at=None, tenant__archived_at=None).select_related("tenant"):
+        if suspects is None:
+            # Most tenants miss too few requests in the longest window for any rule to hold.
+            late = [
+                tenant for (tenant, _), c in counts.items() if c[length_s].missed >= LEAST_MISSES
+            ]
+            suspects = list(Tenant.objects.filter(pk__in=late, archived_at=None))
+    for slo in Slo.objects.filter(ends_at=None, tenant__in=suspects).select_related("tenant"):
         windows = counts[slo.tenant_id, slo.name]
         warm = [rule for rule in RULES if rule.holds(windows, _CALM)]
         hot = next((rule for rule in warm if rule.holds(windows)), None)

@@ -7,8 +7,6 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import Generic, TypeVar
 
-from tenants.arithmetic.money import apportion
-
 T = TypeVar("T")
 
 HOUR_US = 3_600_000_000
@@ -97,10 +95,11 @@ def split(bill_nusd: int, held_us: int, device_us: Mapping[int, int]) -> tuple[d
     """Each tenant's compute cost, and the idle rest, which is never negative.
 
     A batch can end after its hold's last heartbeat. The tenants then share the bill there is.
+    Costs are rounded down, so that each depends on the sum of the others' work and no more.
     """
-    busy_us = sum(device_us.values())
-    busy_nusd = bill_nusd * min(busy_us, held_us) // held_us if held_us else 0
-    return apportion(busy_nusd, dict(sorted(device_us.items()))), bill_nusd - busy_nusd
+    whole_us = max(sum(device_us.values()), held_us, 1)
+    costs = {tenant: bill_nusd * work_us // whole_us for tenant, work_us in device_us.items()}
+    return costs, bill_nusd - sum(costs.values())
 
 
 def part(amount: int, active_us: tuple[int, int], start_us: int, end_us: int) -> int:

@@ -1,13 +1,12 @@
 """Made-up history of any size, written as the roll-ups that real windows would have left."""
 
-import json
 import random
 from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
 
 from django.conf import settings
-from django.db import connection, transaction
+from django.db import transaction
 from django.utils import timezone
 
 from tenants.arithmetic.sketch import Sketch
@@ -15,7 +14,8 @@ from tenants.models import Tenant
 from workers.billing.attainment import SLOS
 from workers.billing.metering import SPEND
 from workers.billing.standings import refresh_standings
-from workers.history import Load, SloCount, Spend, Traffic
+from workers.history import Load, SloCount, Spend, Traffic, ledger
+from workers.history.measure import Key
 from workers.history.tiers import DAY_S, MINUTE_S, QUARTER_S, Tiers, moment
 from workers.history.totals import UNATTRIBUTED, WHOLE_POOL
 from workers.history.windows import LOAD, TRAFFIC
@@ -76,7 +76,7 @@ def seed_history(tenants, days, now=None):
         members = list(enumerate(made))[number::POOLS]
         pool = SeededPool(f"pool-{number}", members, moment(first_s), now, moment(rolled_to_s))
         for span_s, from_s in horizons_s.items():
-            pool.write_rollups(span_s, list(_spans(grid, span_s, from_s, rolled_to_s)))
+            pool.write_rollups(span_s, dict(_spans(grid, span_s, from_s, rolled_to_s)))
         pool.write_windows(rolled_to_s)
         pools.append(pool.row)
     refresh_standings(now)
@@ -163,25 +163,13 @@ class SeededPool:
 
     def write_rollups(self, span_s, spans):
         for measure, keys, name, totals in self._ten_seconds():
-            columns = ["pool_id", "name", "span_s", "tenant_key", "start_s", *totals.columns()]
-            stored = {
-                length_s: [
-                    json.dumps(value) if isinstance(value, dict) else value
-                    for value in _times(totals, length_s // 10).columns().values()
-                ]
-                for length_s in {length_s for _, length_s in spans}
-            }
-            rows = [
-                [self.row.pk, name, span_s, key, start_s, *stored[length_s]]
-                for start_s, length_s in spans
+            scaled = {length_s: _times(totals, length_s // 10) for length_s in set(spans.values())}
+            rows = (
+                (Key(self.row.pk, key, start_s, name), scaled[length_s])
+                for start_s, length_s in spans.items()
                 for key in keys
-            ]
-            # Models would take ten times as long.
-            with connection.cursor() as cursor:
-                table, marks = measure.rollup._meta.db_table, ", ".join(["%s"] * len(columns))
-                cursor.executemany(
-                    f"INSERT INTO {table} ({', '.join(columns)}) VALUES ({marks})", rows
-                )
+            )
+            ledger.store(measure, span_s, rows)
 
     def write_windows(self, start_s):
         for at_s in range(start_s, start_s + MINUTE_S, 10):

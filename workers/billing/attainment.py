@@ -16,7 +16,7 @@ from workers.history.queries import ids
 from workers.history.reading import Reader, Series, consistently
 from workers.history.tiers import Stretch, moment
 from workers.history.totals import SloCount
-from workers.models import MAIN_SLO, Pool, Slo, SloRollup, TenantWindow
+from workers.models import MAIN_SLO, Pool, Slo, SloRollup
 
 BUDGET_PERIOD = timedelta(days=28)
 
@@ -80,7 +80,7 @@ def _from_windows(scope: Scope, stretches: Sequence[Stretch]) -> Iterator[tuple[
     columns += ["answered", "on_time", "is_timed", "failed", "shed", "queue_full"]
     if any(slo.name != MAIN_SLO and slo.latency_ms for slo in versions):
         columns += ["slower_than_ms", "latency_ms"]
-    windows = scope.windows(TenantWindow.objects.all(), stretches)
+    windows = scope.named_windows(stretches)
     for window in windows.values_list(*columns, named=True):
         for slo in slos.get(window.tenant_id, ()):
             if _judges(slo, window) and (count := _count(slo, window)).counted:

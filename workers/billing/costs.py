@@ -26,7 +26,11 @@ Idle = BillingSettings.Idle
 
 @dataclass(frozen=True)
 class Costs:
-    """`total` and `idle_usd` are always of whole pools, whichever tenants were asked for."""
+    """`total` and `idle_usd` are always of whole pools, whichever tenants were asked for.
+
+    Asking for some tenants is quick because the rest are read as one, which can move the line
+    between their work and idle a little in minutes that are not rolled up. Totals do not move.
+    """
 
     total: Spend
     # By id. One with no work and no cost in the range is left out.

@@ -2,22 +2,24 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from itertools import pairwise
+from typing import Any
 
-from django.db.models import Q
+from django.db.models import Max, Min, Q
 
 from tenants.arithmetic.bill import Dated, Held, Tariff, part, segments, split, within
 from tenants.arithmetic.money import to_nusd
-from workers.history.measure import Key, Measure, Scope, any_of
+from workers.history.measure import Key, Measure, Scope, any_of, sums_of
 from workers.history.tiers import MINUTE_S, Stretch, moment
-from workers.history.totals import UNATTRIBUTED, Spend
-from workers.models import FailurePrice, Hold, Price, SoleTenant, SpendRollup, TenantWindow
+from workers.history.totals import OTHERS, UNATTRIBUTED, Spend
+from workers.models import FailurePrice, Hold, Price, SoleTenant, SpendRollup
 
 _EPOCH = datetime.fromtimestamp(0, UTC)
 _SECOND_US = 1_000_000
 _MINUTE_US = MINUTE_S * _SECOND_US
+_PLACE = ("pool", "start", "span_s")
+_ACTIVE = ("active_from_s", "active_to_s")
 _WORK = ("answered", "bulk_rows", "failed", "device_us", "retry_us")
 
 # What was held and done in one piece of a pool's time, by tenant. The bill starts as idle.
@@ -28,7 +30,7 @@ def microseconds(at: datetime) -> int:
     return (at - _EPOCH) // timedelta(microseconds=1)
 
 
-def tariff() -> Tariff:
+def _tariff() -> Tariff:
     by_pool, by_type = defaultdict(list), defaultdict(list)
     for price in Price.objects.all():
         amount = price.usd_per_device_hour
@@ -50,8 +52,8 @@ class Meter:
             (microseconds(moment(a)), microseconds(moment(b))) for a, b in stretches
         ]
         self._scope = scope
-        self._cuts = cut
-        self._tariff = tariff()
+        self._is_cut = cut
+        self._tariff = _tariff()
         self._sole_tenants = _sole_tenants()
         self._failure_price = Dated(
             (microseconds(p.starts_at), to_nusd(p.usd)) for p in FailurePrice.objects.all()
@@ -77,20 +79,26 @@ class Meter:
                     spend.shared_idle_nusd += segment.nusd(start_us, end_us)
 
     def add_windows(self) -> None:
-        # A tenant's share depends on the others', and a window may begin before a stretch does.
+        # A window may begin before a stretch does.
         widened = [(a // MINUTE_S * MINUTE_S, b) for a, b in self._stretches]
-        windows = replace(self._scope, tenants=None).windows(TenantWindow.objects.all(), widened)
-        head = ("pool", "tenant", "start", "span_s", "active_from_s", "active_to_s", "estimated")
-        for pool, tenant, start, span_s, from_s, to_s, estimated, *work in windows.values_list(
-            *head, *_WORK
-        ):
-            active_us = _active_us(microseconds(start), span_s, from_s, to_s)
-            for start_us, end_us in self._cut(*active_us):
-                totals = vars(self._piece(pool, start_us)[tenant or UNATTRIBUTED])
-                whole = (start_us, end_us) == active_us
-                for name, amount in zip(_WORK, work, strict=True):
-                    totals[name] += amount if whole else part(amount, active_us, start_us, end_us)
-                totals["estimated"] += estimated
+        named = self._scope.named_windows(widened)
+        for tenant, *window in named.values_list("tenant", *_PLACE, *_ACTIVE, "estimated", *_WORK):
+            self._add_window(tenant or UNATTRIBUTED, *window)
+        # A tenant's share depends on how much the others did, and not on who did it.
+        others = self._scope.other_windows(widened).values_list(*_PLACE)
+        active = {"from_s": Min("active_from_s"), "to_s": Max("active_to_s")}
+        for window in others.annotate(**active, **sums_of(("estimated", *_WORK))):
+            self._add_window(OTHERS, *window)
+
+    def _add_window(self, tenant: int, pool: int, start: datetime, *figures: Any) -> None:
+        span_s, from_s, to_s, estimated, *work = figures
+        active_us = _active_us(microseconds(start), span_s, from_s, to_s)
+        for start_us, end_us in self._cut(*active_us):
+            totals = vars(self._piece(pool, start_us)[tenant])
+            whole = (start_us, end_us) == active_us
+            for name, amount in zip(_WORK, work, strict=True):
+                totals[name] += amount if whole else part(amount, active_us, start_us, end_us)
+            totals["estimated"] += estimated
 
     def add_work(self, key: Key, done: Spend) -> None:
         """Work that only a roll-up still knows of."""
@@ -113,7 +121,7 @@ class Meter:
                 yield from pairwise(sorted({a, b, *grid, *within(self._cuts_us, a, b)}))
 
     def _piece(self, pool: int, at_us: int) -> Piece:
-        if not self._cuts:
+        if not self._is_cut:
             return self._pieces[pool, self._stretches_us[0][0]]
         start_us = at_us - at_us % _MINUTE_US
         cuts_us = within(self._cuts_us, start_us, at_us + 1)

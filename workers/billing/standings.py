@@ -2,7 +2,7 @@
 
 from datetime import datetime, timedelta
 
-from django.db.models import F, QuerySet
+from django.db.models import Count, F, Max, QuerySet
 
 from tenants.models import Tenant
 from workers.billing.attainment import Attainment, attainments, slo_counts
@@ -10,11 +10,19 @@ from workers.billing.outlook import Outlook, tenant_outlooks
 from workers.history import SloCount
 from workers.models import Standing
 
+_PER_TENANT = timedelta(milliseconds=55)
+
 
 def standings() -> QuerySet[Standing]:
     """Of the tenants in use, worst error budget first. Those with no requests come last."""
     rows = Standing.objects.filter(tenant__archived_at=None).select_related("tenant")
     return rows.order_by(F("budget_left").asc(nulls_last=True), "tenant__slug")
+
+
+def are_due(now: datetime) -> bool:
+    """The more tenants, the less often: once a minute for 1,000, so that serving keeps its CPU."""
+    found = Standing.objects.aggregate(at=Max("computed_at"), tenants=Count("pk"))
+    return not found["at"] or abs(now - found["at"]) >= _PER_TENANT * found["tenants"]
 
 
 def refresh_standings(now: datetime) -> None:

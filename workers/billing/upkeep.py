@@ -3,7 +3,7 @@
 from django.utils import timezone
 
 from workers.billing.penalties import refresh_penalties
-from workers.billing.standings import refresh_standings
+from workers.billing.standings import are_due, refresh_standings
 from workers.history.expiry import expire, follow_time_zone
 from workers.history.rolling import roll_up
 from workers.periodic import periodic
@@ -17,7 +17,8 @@ def roll_history() -> None:
 
 @periodic(10, "work")
 def update_standings() -> None:
-    refresh_standings(timezone.now())
+    if are_due(now := timezone.now()):
+        refresh_standings(now)
 
 
 @periodic(60, "work")

@@ -2,9 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping
-from typing import Any
 
-from workers.history.measure import Key, Measure, T
+import orjson
+from django.db import connection
+
+from workers.history.measure import Key, Measure, T, read_totals
 from workers.history.tiers import Tiers
 from workers.history.totals import WHOLE_POOL
 
@@ -17,25 +19,29 @@ def stored(
     )
     if pools is not None:
         rows = rows.filter(pool__in=pools)
-    names, width = list(measure.totals().columns()), len(Key._fields)
-    return {
-        Key(*row[:width]): measure.totals(**dict(zip(names, row[width:], strict=True)))
-        for row in rows.values_list(*Key._fields, *names)
-    }
+    kind = measure.totals
+    found = read_totals(kind, rows, Key._fields, kind.sums() + kind.PEAKS, sketches=True)
+    return {Key(*key): totals for key, totals in found}
 
 
-def store(measure: Measure[T], span_s: int, rows: Mapping[Key, T]) -> None:
-    models: list[Any] = [
-        measure.rollup(span_s=span_s, **key._asdict(), **totals.columns())
-        for key, totals in rows.items()
-    ]
-    measure.rollup._default_manager.bulk_create(
-        models,
-        batch_size=2000,
-        update_conflicts=True,
-        unique_fields=["span_s", "tenant_key", "start_s", "pool", "name"],
-        update_fields=list(measure.totals().columns()),
+def store(measure: Measure[T], span_s: int, rows: Iterable[tuple[Key, T]]) -> None:
+    """Write over what is there. In plain SQL, as models would hold the lock five times as long."""
+    kind = measure.totals
+    key, plain = ("span_s", *Key._fields), kind.sums() + kind.PEAKS
+    columns = key + plain + kind.SKETCHES
+    updates = ", ".join(f"{name} = excluded.{name}" for name in plain + kind.SKETCHES)
+    statement = (
+        f"INSERT INTO {measure.rollup._meta.db_table} ({', '.join(columns)}) "
+        f"VALUES ({', '.join(['%s'] * len(columns))}) "
+        f"ON CONFLICT ({', '.join(key)}) DO UPDATE SET {updates}"
     )
+    values = [
+        [span_s, *at, *map(vars(totals).get, plain)]
+        + [orjson.dumps(vars(totals)[name]).decode() for name in kind.SKETCHES]
+        for at, totals in rows
+    ]
+    with connection.cursor() as cursor:
+        cursor.executemany(statement, values)
 
 
 def add_to(measure: Measure[T], tiers: Tiers, span_s: int, amounts: Mapping[Key, T]) -> None:
@@ -47,7 +53,7 @@ def add_to(measure: Measure[T], tiers: Tiers, span_s: int, amounts: Mapping[Key,
     for key, before in stored(measure, span_s, min(starts_s), max(starts_s) + 1, pools).items():
         if key in sums:
             sums[key].add(before)
-    store(measure, span_s, sums)
+    store(measure, span_s, sums.items())
 
 
 def regrouped(

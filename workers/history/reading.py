@@ -10,7 +10,7 @@ from zoneinfo import ZoneInfo
 from django.db.models import Max, Q, Sum
 
 from tenants.arithmetic.periods import day_of
-from workers.history.measure import Key, Measure, Scope, T, any_of
+from workers.history.measure import Key, Measure, Scope, T, any_of, read_totals
 from workers.history.tiers import DAY_S, MINUTE_S, QUARTER_S, Cover, Tiers, moment
 from workers.history.totals import WHOLE_POOL
 from workers.models import WINDOW_S, RollupState
@@ -161,9 +161,7 @@ def _from_rollups(
         rows = rows.filter(pool__in=scope.pools)
     names = kind.sums() + kind.PEAKS
     if scope.sketches:
-        names += kind.SKETCHES
-        values = rows.values_list(*by, *names)
-    else:
-        values = rows.values_list(*by).annotate(*map(Sum, kind.sums()), *map(Max, kind.PEAKS))
-    for row in values:
+        yield from read_totals(kind, rows, by, names, sketches=True)
+        return
+    for row in rows.values_list(*by).annotate(*map(Sum, kind.sums()), *map(Max, kind.PEAKS)):
         yield row[: len(by)], kind(**dict(zip(names, row[len(by) :], strict=True)))

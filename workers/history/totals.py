@@ -11,6 +11,8 @@ from tenants.arithmetic.sketch import Sketch
 # Stand-ins for a tenant's id: all of a pool's tenants together, and work that has no tenant.
 WHOLE_POOL = 0
 UNATTRIBUTED = -1
+# The tenants that a read does not name, summed by the database. It is never stored.
+OTHERS = -2
 
 
 @dataclass
@@ -44,11 +46,7 @@ class Totals:
             if theirs[name] is not None and (mine[name] is None or theirs[name] > mine[name]):
                 mine[name] = theirs[name]
         for name in self.SKETCHES:
-            counts = mine[name]
-            for bucket, times in theirs[name].items():
-                counts[bucket] = counts.get(bucket, 0) + sign * times
-                if not counts[bucket]:
-                    del counts[bucket]
+            merge_counts(mine[name], theirs[name], sign)
 
     def columns(self) -> dict[str, Any]:
         return {name: vars(self)[name] for name in self.sums() + self.PEAKS + self.SKETCHES}
@@ -235,6 +233,15 @@ class SloCount(Totals):
     def budget_left(self) -> float | None:
         """1 is all of it. Below 0 the SLO is missed."""
         return None if self.burn_rate is None else 1 - self.burn_rate
+
+
+def merge_counts(counts: dict[str, int], more: dict[str, int], sign: int = 1) -> None:
+    """Merge stored sketches as they are: reading spends most of its time here."""
+    for bucket, times in more.items():
+        if total := counts.get(bucket, 0) + sign * times:
+            counts[bucket] = total
+        else:
+            counts.pop(bucket, None)
 
 
 def _ratio(part: float, whole: float) -> float | None:

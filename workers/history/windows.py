@@ -2,27 +2,53 @@
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from datetime import datetime
 
-from workers.history.measure import Key, Measure, Scope
+import orjson
+from django.db.models import TextField
+from django.db.models.functions import Cast
+
+from workers.history.measure import Key, Measure, Scope, read_totals, sums_of
 from workers.history.tiers import Stretch
-from workers.history.totals import UNATTRIBUTED, WHOLE_POOL, Load, Traffic
-from workers.models import LoadRollup, PoolWindow, TenantWindow, TrafficRollup
+from workers.history.totals import OTHERS, UNATTRIBUTED, WHOLE_POOL, Load, Traffic, merge_counts
+from workers.models import LoadRollup, PoolWindow, TrafficRollup
 
+_COUNTS = [name for name in Traffic.sums() if name != "counted"]
 _DERIVED = ("observed_s", "replica_s", "queued_ms", "replicas_max")
 
 
 def _traffic(scope: Scope, stretches: Sequence[Stretch]) -> Iterator[tuple[Key, Traffic]]:
-    names = [name for name in Traffic.sums() if name != "counted"]
-    names += Traffic.SKETCHES if scope.sketches else ()
-    rows = scope.windows(TenantWindow.objects.all(), stretches)
-    head = ("pool", "tenant", "start", "is_timed")
-    for pool, tenant, start, is_timed, *values in rows.values_list(*head, *names):
-        traffic = Traffic(**dict(zip(names, values, strict=True)))
-        if not is_timed:
-            traffic.on_time = 0
-        else:
-            traffic.counted = traffic.answered + traffic.failed + traffic.shed + traffic.queue_full
-        yield Key(pool, tenant or UNATTRIBUTED, int(start.timestamp())), traffic
+    rows, head = scope.named_windows(stretches), ("pool", "tenant", "start", "is_timed")
+    found = read_totals(Traffic, rows, head, _COUNTS, scope.sketches)
+    for (pool, tenant, start, is_timed), traffic in found:
+        yield Key(pool, tenant or UNATTRIBUTED, int(start.timestamp())), _judged(traffic, is_timed)
+    if scope.has(WHOLE_POOL):
+        yield from _traffic_of_others(scope, stretches)
+
+
+def _traffic_of_others(scope: Scope, stretches: Sequence[Stretch]) -> Iterator[tuple[Key, Traffic]]:
+    rows = scope.other_windows(stretches)
+    groups = rows.values_list("pool", "start", "is_timed")
+    for pool, start, is_timed, *counts in groups.annotate(**sums_of(_COUNTS)):
+        traffic = Traffic(**dict(zip(_COUNTS, counts, strict=True)))
+        yield Key(pool, OTHERS, int(start.timestamp())), _judged(traffic, is_timed)
+    if not scope.sketches:
+        return
+    merged: dict[tuple[int, datetime], Traffic] = defaultdict(Traffic)
+    texts = [Cast(name, TextField()) for name in Traffic.SKETCHES]
+    for pool, start, latency, gaps in rows.values_list("pool", "start", *texts):
+        merge_counts(merged[pool, start].latency_ms, orjson.loads(latency))
+        merge_counts(merged[pool, start].gaps_ms, orjson.loads(gaps))
+    for (pool, start), traffic in merged.items():
+        yield Key(pool, OTHERS, int(start.timestamp())), traffic
+
+
+def _judged(traffic: Traffic, is_timed: bool) -> Traffic:
+    if is_timed:
+        traffic.counted = traffic.answered + traffic.failed + traffic.shed + traffic.queue_full
+    else:
+        traffic.on_time = 0
+    return traffic
 
 
 def _load(scope: Scope, stretches: Sequence[Stretch]) -> Iterator[tuple[Key, Load]]:

@@ -15,13 +15,13 @@ def test_a_cent_that_does_not_divide_is_not_lost():
 def test_any_split_is_exact_fair_and_never_negative(seed):
     draw = random.Random(seed)
     for _ in range(500):
-        bill, held_us = draw.randrange(10**12), draw.choice([0, draw.randrange(10**8)])
+        bill, held_us = draw.randrange(10**12), draw.randrange(1, 10**8)
         work_us = {t: draw.choice([0, draw.randrange(10**7)]) for t in range(draw.randrange(20))}
         costs, idle = split(bill, held_us, work_us)
         assert sum(costs.values()) + idle == bill
         assert min([idle, *costs.values()]) >= 0
-        for tenant, cost in costs.items() if held_us else ():
-            assert abs(cost - bill * work_us[tenant] / max(held_us, sum(work_us.values()))) < 2
+        for tenant, cost in costs.items():
+            assert abs(cost - bill * work_us[tenant] / max(held_us, sum(work_us.values()))) < 1.01
 
 
 @pytest.mark.parametrize("seed", range(5))

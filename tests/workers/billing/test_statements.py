@@ -100,6 +100,7 @@ def test_the_export_adds_up_to_the_bill_for_every_tenant(shared, a, b, rule):
         hold(shared, day * DAY_S, day * DAY_S + draw.uniform(60, 999))
         for tenant in draw.sample([a, b, None], 2):
             window(shared, tenant, day * DAY_S, busy_s=draw.random(), answered=draw.randrange(99))
+    roll_up(at(5 * DAY_S))
     bill, lines = costs(*ALL_MARCH, idle=rule), rows(costs_csv(*ALL_MARCH, idle=rule))
     for slug, usd in [("", bill.idle_usd), *((t.slug, bill.tenants[t.pk].usd) for t in (a, b))]:
         assert sum(Decimal(line["usd"]) for line in lines if line["tenant"] == slug) == usd

@@ -161,6 +161,10 @@ def test_rolling_up_changes_no_figure_of_any_range(seed):
         world.now_s += world.draw.randrange(60)
         event()
     ranges = [sorted(at(world.draw.uniform(1400, world.now_s)) for _ in "ab") for _ in range(8)]
+    assert (
+        costs(*ALL_TIME, tenants=world.tenants[1:2]).tenants.items()
+        <= costs(*ALL_TIME).tenants.items()
+    )
     before = everything(), [(costs(*r), history.tenant_totals(*r)) for r in ranges]
     roll_up(at(world.now_s))
     roll_up(at(world.now_s))
