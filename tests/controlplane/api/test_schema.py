@@ -1,0 +1,89 @@
+"""The OpenAPI description, held against the API itself by Schemathesis."""
+
+import os
+import socket
+
+import pytest
+import schemathesis
+from django.core.management import call_command
+from django.core.signals import request_finished, request_started
+from django.core.wsgi import get_wsgi_application
+from django.db import close_old_connections, transaction
+from hypothesis import HealthCheck, Phase, given, settings
+from hypothesis import strategies as st
+from schemathesis import GenerationMode
+from schemathesis.checks import not_a_server_error
+from schemathesis.specs.openapi import checks
+
+from tests.callers import Caller, answer
+from tests.furnished import furnished, kind_of  # noqa: F401
+from tests.routes import site_routes
+
+EXAMPLES = int(os.environ.get("API_EXAMPLES", 4))
+# These call the address that they are given.
+_CALLS_OUT = "/test/$"
+_CHECKS = [
+    not_a_server_error,
+    checks.status_code_conformance,
+    checks.content_type_conformance,
+    checks.response_schema_conformance,
+]
+
+
+def test_the_description_is_valid_and_has_every_route(api, tmp_path):
+    call_command("spectacular", "--validate", "--fail-on-warn", "--file", tmp_path / "schema")
+    paths = answer(api.get("schema/"))["paths"]
+    described = {(method.upper(), path) for path in paths for method in paths[path]}
+    undescribed = ("/api/v1/", "/api/v1/schema/", "/api/v1/docs/")
+    assert described == {
+        (method, path.replace("{pk}", "{id}"))
+        for method, path in site_routes()
+        if path.startswith("/api/") and path not in undescribed
+    }
+
+
+@pytest.fixture
+def schema(furnished, monkeypatch):  # noqa: F811
+    def refuse(*address, **_):
+        pytest.fail(f"A generated request made the API call {address}.")
+
+    monkeypatch.setattr(socket, "getaddrinfo", refuse)
+    admin = Caller("admin")
+    loaded = schemathesis.openapi.from_dict(answer(admin.get("schema/")))
+    loaded.app = get_wsgi_application()
+    # As in Django's own client: a request must not close the test's transaction.
+    for signal in (request_started, request_finished):
+        signal.disconnect(close_old_connections)
+    yield loaded.exclude(path_regex=_CALLS_OUT), {"Authorization": f"Bearer {admin.token}"}
+    for signal in (request_started, request_finished):
+        signal.connect(close_old_connections)
+
+
+def test_generated_requests_get_the_answers_that_are_described(schema, furnished):  # noqa: F811
+    description, headers = schema
+    for operation in description.get_all_operations():
+        _try(operation.ok(), headers, furnished | {"tokens": 1})
+
+
+def _try(operation, headers, things):
+    """Valid and invalid requests, aimed at things that exist."""
+    thing = things.get(kind_of(operation.path.split("/")[3], operation.path))
+    cases = st.one_of([operation.as_strategy(generation_mode=mode) for mode in GenerationMode])
+
+    @settings(
+        max_examples=EXAMPLES,
+        derandomize=True,
+        deadline=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
+    @given(cases)
+    def call(case):
+        named = case.path_parameters or {}
+        case.path_parameters = {n: things["statements"] if n == "month" else thing for n in named}
+        with transaction.atomic():
+            response = case.call(base_url="http://localhost", headers=headers)
+            transaction.set_rollback(True)
+        case.validate_response(response, checks=_CHECKS)
+
+    call()

@@ -1,0 +1,25 @@
+"""Every route that the site has, read from its URL configuration."""
+
+import re
+
+from django.urls import URLResolver, get_resolver
+
+_PARAMETER = re.compile(r"\(\?P<(\w+)>[^)]*\)|<(?:\w+:)?(\w+)>")
+
+
+def site_routes():
+    """As ("POST", "/api/v1/changes/{pk}/approve/"). A page can be sent either GET or POST."""
+    return {
+        (method.upper(), "/" + _PARAMETER.sub(r"{\1\2}", template).translate({94: None, 36: None}))
+        for template, view in _views(get_resolver().url_patterns)
+        for method in getattr(view, "actions", ("get", "post"))
+        if method != "head"
+    }
+
+
+def _views(patterns, prefix=""):
+    for entry in patterns:
+        if isinstance(entry, URLResolver):
+            yield from _views(entry.url_patterns, f"{prefix}{entry.pattern}")
+        else:
+            yield f"{prefix}{entry.pattern}", entry.callback
