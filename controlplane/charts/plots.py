@@ -34,10 +34,12 @@ def plot_chart(
     own = [marker(mark["x"], plain(mark["label"])) for mark in plot["marks"]]
     layout = {
         "height": 290,
+        "showlegend": len(traces) > 1,
         "margin": {"b": 70},
         "hovermode": "x unified",
         "xaxis": {
             "type": "category",
+            "dtick": 1,
             "title": {"text": plain(plot["x_title"]), "standoff": 6},
         },
         "yaxis": axis(plot["unit"], log=wants_log(traces)),

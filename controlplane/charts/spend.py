@@ -67,9 +67,9 @@ def month_chart(
     ends = [*days.times[1:], path[0][0] if path else timezone.now()]
     traces = []
     if any(days.points):
-        traces.append(
-            line("Spent", [0, *spent], colour) | {"x": [clock(at) for at in (start, *ends)]}
-        )
+        first = next(index for index, day in enumerate(days.points) if day)
+        x = [clock(at) for at in (days.times[first], *ends[first:])]
+        traces.append(line("Spent", [0, *spent[first:]], colour) | {"x": x})
     if path:
         forecast = line("Forecast", [amount for _, amount in path], colour, dash="dot")
         traces.append(forecast | {"x": [clock(at) for at, _ in path]})

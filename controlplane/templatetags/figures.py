@@ -46,12 +46,12 @@ def ms(value: float | None) -> str:
 
 @register.filter
 def percent(value: float | None) -> str:
-    """Never rounds to 100% or to 0% what is not."""
+    """Rounded down, so that a missed SLO never reads as met, and never to 0% from above it."""
     if value is None or _missing(value):
         return NO_DATA
-    gap = min(abs(value), abs(100 - value))
+    gap = round(min(abs(value), abs(100 - value)), 9)
     places = 0 if gap == 0 or abs(value) > 100 else max(1, 1 - math.floor(math.log10(gap)))
-    text = f"{value:,.{places}f}"
+    text = f"{math.floor(round(value * 10**places, 6)) / 10**places:,.{places}f}"
     return f"{text.rstrip('0').rstrip('.') if places else text}%"
 
 

@@ -52,14 +52,10 @@ class PoolForm(ActionForm):
     )
 
     runtime = forms.ChoiceField(choices=choices(_MODEL))
-    name = forms.CharField(
-        required=False, help_text="For transformers: a name on the hub, or a folder."
-    )
-    task = forms.ChoiceField(choices=choices(TASKS), required=False, help_text="For transformers.")
-    entrypoint = forms.CharField(required=False, help_text="For python: mymodel:Model.")
-    example_input = ValueField(
-        required=False, help_text="For python: JSON or text to profile with."
-    )
+    name = forms.CharField(required=False, help_text="A name on the hub, or a folder.")
+    task = forms.ChoiceField(choices=choices(TASKS), required=False)
+    entrypoint = forms.CharField(required=False, help_text="Such as mymodel:Model.")
+    example_input = ValueField(required=False, help_text="JSON or text to profile with.")
 
     max_batch = forms.IntegerField()
     batch_timeout_ms = forms.FloatField(label="Batch timeout (ms)")

@@ -11,15 +11,17 @@
     const [text, grid, paper] = dark
       ? ["#aab4c3", "#2a3444", "#182130"]
       : ["#566173", "#e9ecf1", "#ffffff"];
-    const axis = { gridcolor: grid, linecolor: grid, zeroline: false, automargin: true };
+    const title = { font: { size: 12 } };
+    const axis = { gridcolor: grid, linecolor: grid, zeroline: false, automargin: true, title };
+    axis.ticklabelstandoff = 5;
     return {
       layout: {
         font: { family: getComputedStyle(document.body).fontFamily, size: 12, color: text },
         paper_bgcolor: "rgba(0,0,0,0)",
         plot_bgcolor: "rgba(0,0,0,0)",
         margin: { l: 56, r: 12, t: 22, b: 24 },
-        xaxis: { ...axis, showgrid: false, showline: true, tickangle: 0, nticks: 7, ticklabelstandoff: 4, spikethickness: 1 },
-        yaxis: { ...axis, ticklabelstandoff: 6 },
+        xaxis: { ...axis, showgrid: false, showline: true, nticks: 7, spikethickness: 1 },
+        yaxis: axis,
         showlegend: true,
         legend: { orientation: "h", traceorder: "normal", x: 0, yref: "container", y: 0 },
         hoverlabel: { bgcolor: paper, bordercolor: grid, font: { color: text }, namelength: 40 },

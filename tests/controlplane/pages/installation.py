@@ -3,9 +3,11 @@
 from datetime import timedelta
 from types import SimpleNamespace
 
+import pytest
 from django.test import Client
 from django.utils import timezone
 
+from controlplane.pages import freshness
 from tenants.access import CONSOLE
 from tenants.actions import create_key, create_tenant
 from tenants.arithmetic.sketch import Sketch
@@ -24,10 +26,17 @@ HOSTILE_NAME = '=1+1 <b>"é"</b>'
 WINDOWS = 24
 
 
+@pytest.fixture
+def site(db, monkeypatch):
+    """Its data counts as fresh however slowly the test runs."""
+    monkeypatch.setattr(freshness, "_FRESH", timedelta(hours=1))
+    return install()
+
+
 def install():
     """chat has a tenth of its requests late. search and the hostile name have none."""
     now = timezone.now()
-    first_s = (now - usage.T0).total_seconds() // 10 * 10 - 10 * (WINDOWS - 1)
+    first_s = (now - usage.T0).total_seconds() // 10 * 10 - 10 * WINDOWS
     chat = _tenant("chat", "chat", monthly_cap_usd=500)
     search, odd = _tenant("search", "Search Corp"), _tenant("odd", HOSTILE_NAME)
     fields = {"slug": "embed", "tenants": ["chat", "search", "odd"], "model": MODEL}

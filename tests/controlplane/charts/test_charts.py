@@ -1,0 +1,53 @@
+from datetime import UTC, datetime, timedelta
+
+from controlplane.charts import colours
+from controlplane.charts.figure import limit, line, wants_log
+from controlplane.charts.load import latency_panel
+from controlplane.charts.traffic import rates_per_s
+from tenants.arithmetic.sketch import Sketch
+from tenants.models import Tenant
+from workers.history import Series, Traffic
+
+START = datetime(2025, 3, 3, tzinfo=UTC)
+
+
+def series(*points, step_s=60):
+    return Series(
+        step_s, [START + timedelta(seconds=step_s * n) for n in range(len(points))], list(points)
+    )
+
+
+def answered(*latencies_ms):
+    return Traffic(answered=len(latencies_ms), latency_ms=Sketch(latencies_ms).to_json())
+
+
+def test_only_a_point_between_two_gaps_gets_a_marker():
+    assert line("a", [1, 2, None, 3, None], colours.MAIN)["marker"]["size"] == [0, 0, 0, 5, 0]
+
+
+def test_the_axis_turns_logarithmic_when_the_slo_would_be_lost():
+    slo = limit("SLO", [100, 100], colours.BAD)
+    assert wants_log([line("a", [50, 5000], colours.MAIN), slo])
+    assert not wants_log([line("a", [50, 500], colours.MAIN), slo])
+    assert not wants_log([line("a", [0, 5000], colours.MAIN), slo])
+
+
+def test_an_unfinished_step_does_not_read_as_a_fall_in_traffic():
+    steps = series(Traffic(answered=120), None, Traffic(answered=60))
+    assert rates_per_s(steps, START + timedelta(seconds=150), lambda t: t.answered) == [2, None, 2]
+
+
+def test_others_are_the_pool_less_the_tenants_shown():
+    shown = {Tenant(pk=1, slug="a", name="a", slo_latency_ms=100): series(answered(900))}
+    own, _, others = latency_panel(shown, series(answered(900, 10, 10)), "Others").traces
+    assert (round(own["y"][0], -2), others["name"], round(others["y"][0])) == (900, "Others", 10)
+
+
+def test_a_mean_is_labelled_as_one():
+    untimed = series(Traffic(answered=4, untimed=4, untimed_us=80_000))
+    (trace,) = latency_panel({}, untimed, "Unattributed").traces
+    assert (trace["name"], trace["y"]) == ("Unattributed (mean)", [20])
+
+
+def test_two_hundred_tenants_have_two_hundred_colours():
+    assert len({colours.tenant_colour(number) for number in range(1, 201)}) == 200

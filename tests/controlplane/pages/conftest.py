@@ -1,0 +1,1 @@
+from tests.controlplane.pages.installation import site  # noqa: F401
