@@ -68,7 +68,7 @@ class AttachmentSerializer(serializers.Serializer):
     drift = serializers.DictField(help_text="By knob: `expected`, `found` and `seen_at`.")
     abilities = AbilitySerializer(many=True)
     tested_at = Moment(allow_null=True)
-    read_from = Moment(allow_null=True, help_text="How far back its history has been read.")
+    read_from = Moment(help_text="How far back its history has been read.")
     fresh_until = Moment(allow_null=True, help_text="How far forward it has been read.")
     source_read_at = Moment(allow_null=True)
     source_error = serializers.CharField(allow_blank=True)

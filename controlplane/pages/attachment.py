@@ -29,7 +29,6 @@ _LARGEST_UPLOAD_BYTES = 64 << 20
 def detail(request: HttpRequest, slug: str) -> HttpResponse:
     pool = _attached(slug)
     attachment = pool.attachment
-    read_from = attachment.read_from
     context = {
         "pool": pool,
         "attachment": attachment,
@@ -39,7 +38,7 @@ def detail(request: HttpRequest, slug: str) -> HttpResponse:
             knob: one | {"seen_at": datetime.fromisoformat(one["seen_at"])}
             for knob, one in attachment.drift.items()
         },
-        "is_backfilling": read_from and read_from.timestamp() > history_start_s(attachment),
+        "is_backfilling": attachment.read_from.timestamp() > history_start_s(attachment),
         "profile": stored_profile_of(pool),
         "tuner": getattr(pool, "tuner", None) or Tuner(pool=pool),
         "form": TwinFilesForm(),

@@ -10,7 +10,6 @@ from django.utils import timezone
 from tenants import audit
 from tenants import fields as check
 from tenants.access import Actor, Role
-from tenants.actions import tenant_named
 from tenants.errors import Conflict, Invalid, unknown
 from tenants.models import Tenant
 from tuning.attaching.block import attach_fields, checked_block
@@ -20,28 +19,16 @@ from tuning.attaching.watching import note_reading
 from tuning.engine.arrivals import Arrivals
 from tuning.models import Attachment, Mode, Tuner
 from tuning.sources.estimates import UNATTRIBUTED, trace_patterns
-from tuning.sources.reader import history_start_s
+from tuning.sources.reader import first_cursor_s, history_start_s
 from tuning.sources.storing import device_type_of
 from tuning.states import ACTIVE
-from workers.actions import import_profile, update_pool
+from workers.actions import POOL_CHECKS, import_profile, update_pool
 from workers.billing.prices import set_pool_price
 from workers.history.tiers import moment
 from workers.models import Pool, RollupState
 from workers.scheduling.profile import Profile
 
-
-def _tenants(value: Any) -> list[Tenant]:
-    if not isinstance(value, list) or not value:
-        raise ValueError("a list of one or more tenants' slugs, such as [acme]")
-    return list(dict.fromkeys(tenant_named(slug) for slug in value))
-
-
-_FIELDS: dict[str, check.Check] = {
-    "slug": check.slug,
-    "tenants": _tenants,
-    "usd_per_device_hour": lambda value: value,  # Setting a price checks it.
-    "attach": check.mapping,
-}
+_FIELDS: dict[str, check.Check] = POOL_CHECKS | {"attach": check.mapping}
 _SAME_TARGET = {*ACCESS_FIELDS, "ready_timeout_s", "by_hand_timeout_s", "signing_secret"}
 
 
@@ -86,7 +73,9 @@ def create_attached_pool(fields: Mapping[str, Any], *, by: Actor) -> Pool:
     block = checked_block(given["attach"], _slugs(given["tenants"]))
     pool = Pool.objects.create(slug=given["slug"], target=block["target"], model={})
     pool.tenants.set(given["tenants"])
-    Attachment.objects.create(pool=pool, source=block["source"], connection=block["connection"])
+    attachment = Attachment(pool=pool, source=block["source"], connection=block["connection"])
+    attachment.read_from = attachment.read_until = moment(first_cursor_s(attachment))
+    attachment.save()
     Tuner.objects.create(pool=pool, mode=Mode.ADVISE)
     if (price := given.get("usd_per_device_hour")) is not None:
         set_pool_price(pool, price, by=by, starts_at=moment(history_start_s(pool.attachment)))
@@ -138,12 +127,11 @@ def read_again(pool: Pool, *, by: Actor) -> None:
     """Write its windows again from Prometheus, as far back as windows are kept."""
     by.require(Role.ADMIN)
     attachment = _locked(pool)
-    if attachment.read_from and attachment.read_until:
-        since = max(attachment.read_from, moment(RollupState.current().minutes_from_s))
-        attachment.read_until = min(attachment.read_until, since)
-        attachment.next_read_at = timezone.now()
-        attachment.save(update_fields=["read_until", "next_read_at"])
-        audit.record(by, "attachment.read_again", f"pool:{pool}", since=since)
+    since = max(attachment.read_from, moment(RollupState.current().minutes_from_s))
+    attachment.read_until = min(attachment.read_until, since)
+    attachment.next_read_at = timezone.now()
+    attachment.save(update_fields=["read_until", "next_read_at"])
+    audit.record(by, "attachment.read_again", f"pool:{pool}", since=since)
 
 
 @transaction.atomic

@@ -39,10 +39,11 @@ def watch(attachment: Attachment) -> bool:
 def note_reading(as_read: Pool, reading: Reading) -> None:
     """`as_read` is the pool as it was before the reading was taken."""
     pool = Pool.objects.select_for_update().get(pk=as_read.pk)
-    if pool.revision != as_read.revision or pool.changes.filter(state__in=_WRITING).exists():
-        return  # The reading may show Batchwright's own write, or the time before it.
+    if pool.revision != as_read.revision:
+        return  # It may be from before a write that has since ended.
     attachment = pool.attachment
-    if reading.values != pool.knobs:
+    # During a write, the writer itself tells its own value from someone else's.
+    if reading.values != pool.knobs and not pool.changes.filter(state__in=_WRITING).exists():
         _follow(pool, reading.values)
     attachment.replicas = reading.replicas
     attachment.shapes = _with_shape(pool, reading)
@@ -79,7 +80,7 @@ def _end_changes(pool: Pool, knob: str) -> None:
 
 def shape_of(target: AttachedTarget, reading: Reading) -> Shape:
     """Only what is known: the twin's defaults for the other knobs are not facts."""
-    known, twin = target.connection["assume"] | reading.values, target.as_twin()
+    known, twin = target.connection["assume"] | reading.values, target.as_twin(reading.values)
     replicas = reading.replicas
     if replicas is None and "replicas" in known:
         replicas = twin.min_replicas

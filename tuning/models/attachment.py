@@ -27,7 +27,7 @@ class Attachment(models.Model):
     # or the knob is back at the expected value.
     drift = models.JSONField(default=dict)
     replicas = models.PositiveIntegerField(null=True)
-    # Each `tuning.sources.tally.Shape` that the pool has had, oldest first.
+    # Each `tuning.sources.coverage.Shape` that the pool has had, oldest first.
     shapes = models.JSONField(default=list)
     target_read_at = models.DateTimeField(null=True)
     target_error = models.TextField(blank=True)
@@ -35,8 +35,8 @@ class Attachment(models.Model):
 
     # The reader's. Windows are final from `read_from` to `read_until`. Those from there to
     # `fresh_until` are written again if late samples change them.
-    read_from = models.DateTimeField(null=True)
-    read_until = models.DateTimeField(null=True)
+    read_from = models.DateTimeField(default=timezone.now)
+    read_until = models.DateTimeField(default=timezone.now)
     fresh_until = models.DateTimeField(null=True)
     scrape_s = models.FloatField(default=15)
     # {tenant: the deviation of its gaps between arrivals over their mean}.

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
+from math import inf
 from typing import Any
 
 from tenants.models import Tenant
@@ -24,7 +25,7 @@ def context_of(
     for slo in sorted(slos, key=lambda slo: slo.name != MAIN_SLO):
         versions[slo.tenant.slug].append(slo)
     # Unattributed requests may be anyone's, so they are held to the tightest.
-    tightest_ms = min((tenant.slo_latency_ms for tenant in tenants), default=0)
+    tightest_ms = min((tenant.slo_latency_ms for tenant in tenants), default=inf)
 
     def slos_ms(tenant: str | None, at_s: float) -> list[float]:
         in_force = (slo for slo in versions[tenant or ""] if _in_force(slo, at_s))

@@ -114,11 +114,13 @@ def _gpu(labels: Mapping[str, str]) -> Device:
 
 
 def _covered(
-    some: Iterable[Counter], usual_s: float
+    some: Sequence[Counter], usual_s: float
 ) -> tuple[dict[int, dict[Server, float]], set[int]]:
     """By window, the seconds for which each server is known to have run. And the partial ones."""
     seconds: dict[int, dict[Server, float]] = defaultdict(dict)
     partial: set[int] = set()
+    # A counter that stays at zero cannot show the restart that its neighbours do.
+    restarts = {(c.server, step.end_s) for c in some for step in c.steps if step.restarted}
     for counter in some:
         interval_s = (len(counter.steps) > 2 and scrape_interval_s([counter])) or usual_s
         own: dict[int, float] = defaultdict(float)
@@ -128,7 +130,7 @@ def _covered(
             if missed or step.restarted:
                 partial.update(windows(max(step.start_s, step.end_s - REACH_S), step.end_s))
             # A counter that kept rising through missed scrapes shows that its server ran on.
-            if length_s <= REACH_S and not (missed and step.restarted):
+            if length_s <= REACH_S and not (missed and (counter.server, step.end_s) in restarts):
                 for w in windows(step.start_s, step.end_s):
                     own[w] += min(step.end_s, w + WINDOW_S) - max(step.start_s, w)
         for window_s, covered_s in own.items():

@@ -41,6 +41,12 @@ def history_start_s(attachment: Attachment) -> int:
     return floor_to_window(attachment.pool.created_at.timestamp() - backfill_s)
 
 
+def first_cursor_s(attachment: Attachment) -> int:
+    """Where reading starts, in both directions."""
+    recent_s = floor_to_window(attachment.pool.created_at.timestamp() - _SETTLED_S)
+    return max(history_start_s(attachment), recent_s)
+
+
 def read(attachment: Attachment, for_s: float = float("inf")) -> bool:
     """Read for about `for_s`. False when the source failed, which the attachment then says."""
     rows = Attachment.objects.filter(pk=attachment.pk)
@@ -74,14 +80,11 @@ class _Reader:
 
     def run(self) -> None:
         oldest_s = history_start_s(self.attachment)
-        if not self.attachment.read_until:
-            first = moment(max(oldest_s, floor_to_window(self.now_s - _SETTLED_S)))
-            self._save(None, read_from=first, read_until=first)
         self._catch_up()
         while (end_s := self._cursor_s("read_from")) > oldest_s and monotonic() < self.stop_at:
             readings = self._fetch(oldest_s, end_s, backwards=True)
             found = tally(readings, self.context, end_s)
-            self._save((readings, found), read_from=moment(readings.start_s))
+            self._save(readings, found, read_from=moment(readings.start_s))
             self._fit(found.batch_times, known_wins=True)
 
     def _catch_up(self) -> None:
@@ -97,7 +100,7 @@ class _Reader:
                 "read_until": moment(max(self._cursor_s("read_until"), min(until_s, settled_s))),
                 "fresh_until": moment(max(self._cursor_s("fresh_until"), until_s)),
             }
-            self._save((readings, found), **fields)
+            self._save(readings, found, **fields)
             self._fit(found.batch_times)
             start_s = readings.end_s
             if start_s < settled_s and monotonic() > self.stop_at:
@@ -127,22 +130,21 @@ class _Reader:
         return learned
 
     @transaction.atomic
-    def _save(self, result: tuple[Readings, Tally] | None, **fields: Any) -> None:
+    def _save(self, readings: Readings, found: Tally, **fields: Any) -> None:
         """Windows and the cursors move together, or not at all."""
         mine = self.attachment
         stored = Attachment.objects.select_for_update().get(pk=mine.pk)
         watched = ("source", "read_from", "read_until", "fresh_until")
         if any(getattr(stored, name) != getattr(mine, name) for name in watched):
             raise _Overtaken
-        if result:
-            storing.store(self.pool, mine.source, result[1], warned=bool(result[0].warnings))
+        storing.store(self.pool, mine.source, found, warned=bool(readings.warnings))
         for name, value in fields.items():
             setattr(mine, name, value)
         mine.save(update_fields=fields)
 
     def _cursor_s(self, name: str) -> int:
         at = getattr(self.attachment, name)
-        return int(at.timestamp()) if at else 0
+        return floor_to_window(at.timestamp()) if at else 0
 
     def _fit_to_target(self) -> bool:
         """Whether the profile comes from something better than the metrics."""

@@ -76,6 +76,11 @@ HISTORY = {
         *rising(T + 540, 4, 100, first=1530),
     ],
     series(OK, model="silent"): [*rising(T, 40, 10), *rising(T + 4200, 40, 10, first=2800)],
+    series(OK, model="down"): [*rising(T, 20, 10, first=500), *rising(T + 420, 20, 10)],
+    series("nv_inference_request_failure", model="down"): [
+        *rising(T, 20, 0),
+        *rising(T + 420, 20, 0),
+    ],
     series(OK, model="born"): rising(T + 600, 10, 10, first=4),
     series(OK, model="relabelled"): rising(T, 20, 10, first=9000),
     series(OK, model="relabelled", zone="eu"): rising(T + 315, 20, 10, first=9210),
@@ -164,6 +169,7 @@ def test_reading_again_counts_and_bills_nothing_twice(url):
 
 def test_after_an_outage_it_goes_on_from_where_it_was(url, monkeypatch):
     pool = new_pool(url, model="steady")
+    Attachment.objects.update(read_from=moment(T), read_until=moment(T))
     with monkeypatch.context() as earlier:
         earlier.setattr(Client, "now_s", lambda self: T + 1000)
         follow(pool)
@@ -189,6 +195,11 @@ def test_an_hour_without_scrapes_is_a_gap_but_its_requests_are_counted(url):
     assert load(pool).observed_s == 1200
     assert not PoolWindow.objects.filter(start__range=(moment(T + 600), moment(T + 4190))).exists()
     assert sum((hold.end - hold.start for hold in Hold.objects.all()), timedelta()).seconds == 1200
+
+
+def test_two_minutes_of_a_server_being_down_are_a_gap_and_are_not_billed(url):
+    pool = read(url, model="down")
+    assert (load(pool).observed_s, costs(*all_time()).total_usd) == (600, Decimal("0.6"))
 
 
 @pytest.mark.parametrize("model, requests", [("born", 104), ("relabelled", 400)])
