@@ -125,6 +125,7 @@ class AttachmentRoutes(PoolPartRoutes):
         trace = read_trace(read_body(request.stream), "The body")
         return self._after(actions.import_files, None, trace.arrivals)
 
+    @extend_schema(responses={204: None})
     @import_trace.mapping.delete
     def forget_trace(self, request: Request, slug: str) -> Response:
         """Go back to the fitted burstiness."""

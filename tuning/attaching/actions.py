@@ -105,6 +105,13 @@ def update_attachment(pool: Pool, block: Any, *, by: Actor) -> None:
 def retest(pool: Pool, *, by: Actor) -> Inspection:
     """Test the stored connection, and keep what it can and cannot do."""
     by.require(Role.OPERATOR)
+    inspection = refresh_abilities(pool)
+    audit.record(by, "attachment.tested", f"pool:{pool}")
+    return inspection
+
+
+def refresh_abilities(pool: Pool) -> Inspection:
+    """The worker's own routine test, which the audit log leaves out."""
     inspection = inspect(attach_fields(attachment_of(pool).pool), list(pool.tenants.all()), pool)
     _note_test(pool, inspection)
     return inspection

@@ -6,8 +6,7 @@ from datetime import timedelta
 
 from django.utils import timezone
 
-from tenants.access import TUNER
-from tuning.attaching.actions import retest
+from tuning.attaching.actions import refresh_abilities
 from tuning.attaching.watching import watch
 from tuning.models import Attachment
 from tuning.sources.reader import read
@@ -55,5 +54,5 @@ def _read(attachment: Attachment) -> bool:
     saw_data = [ability["works"] for ability in attachment.abilities[:2]] == [True, True]
     lasts = _RETEST if saw_data else _RETEST_WITHOUT_DATA
     if not attachment.tested_at or (worked and timezone.now() - attachment.tested_at > lasts):
-        retest(attachment.pool, by=TUNER)
+        refresh_abilities(attachment.pool)
     return worked
