@@ -1,7 +1,7 @@
 PYTHON ?= $(shell command -v python3.11 || command -v python3)
 BIN := .venv/bin
 
-.PHONY: install demo test lint bench
+.PHONY: install demo test test-targets lint bench
 
 install: .venv/installed
 
@@ -20,6 +20,10 @@ demo: install
 
 test: .venv/installed-dev
 	$(BIN)/pytest $(ARGS)
+
+test-targets: .venv/installed-dev
+	tests/install_peers.sh prometheus triton kubernetes ray torchserve
+	REQUIRE_SERVERS=all $(BIN)/pytest tests/targets tests/tuning/attaching tests/tuning/sources $(ARGS)
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check .
