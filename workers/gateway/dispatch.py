@@ -42,7 +42,7 @@ class LinkedReplica:
     hello: Hello
     batch: list[Item] = field(default_factory=list)
     sent_ms: float = 0
-    is_draining: bool = False
+    draining_since_ms: float | None = None
 
 
 class Dispatcher:
@@ -70,10 +70,8 @@ class Dispatcher:
         self._release(replica)
 
     def drain(self, replica: LinkedReplica) -> None:
-        replica.is_draining = True
-        if replica in self._free:
-            self._free.remove(replica)
-            self._release(replica)
+        replica.draining_since_ms = clock.now_ms()
+        self._reconsider(replica)
 
     def lose(self, replica: LinkedReplica, cause: str = "Its replica died") -> None:
         if replica not in self.replicas:
@@ -91,14 +89,15 @@ class Dispatcher:
 
     def finish(self, replica: LinkedReplica, answer: Result | Failure) -> None:
         batch, replica.batch = replica.batch, []
+        away_us = (clock.now_ms() - replica.sent_ms) * 1000
         # Whatever a replica reports, no batch ran for longer than it was away.
-        device_us = max(0, min(answer.device_us, (clock.now_ms() - replica.sent_ms) * 1000))
+        device_us = max(0, min(answer.device_us, away_us))
         if isinstance(answer, Result) and len(answer.outputs) != len(batch):
             message = f"The model gave {len(answer.outputs)} outputs for {len(batch)} inputs."
             answer = Failure("failed", message, 0)
         if isinstance(answer, Result):
             self._release(replica)  # First, so that it works while the callers are answered.
-            self._outcomes.succeeded(batch, answer, device_us)
+            self._outcomes.succeeded(batch, answer, device_us, away_us)
             return
         if answer.kind == "out_of_memory":
             self.memory.ran_out(len(batch), clock.now_ms())
@@ -119,6 +118,8 @@ class Dispatcher:
             if replica.batch and clock.now_ms() - replica.sent_ms > timeout_s * 1000:
                 self.lose(replica, f"Its replica gave no answer for {timeout_s:g} s")
                 replica.link.abort()
+            elif replica.draining_since_ms:
+                self._reconsider(replica)
         self.recount()
         if self.bulk.runs:
             self.wake()
@@ -148,10 +149,15 @@ class Dispatcher:
         self.bulk.runs.clear()
         return items + self._scheduler.take_all()
 
+    def _reconsider(self, replica: LinkedReplica) -> None:
+        if replica in self._free:
+            self._free.remove(replica)
+            self._release(replica)
+
     def _release(self, replica: LinkedReplica) -> None:
-        # The last replica of a pool that is closing finishes the queue: none will come after it.
-        is_needed = self.is_closing and len(self.replicas) == 1
-        if replica.is_draining and not (is_needed and (self._scheduler.depth or self._retries)):
+        # A pool's last replica first finishes what was waiting: there may be none after it.
+        since_ms = replica.draining_since_ms
+        if since_ms and (len(self.replicas) > 1 or self.oldest_ms() > since_ms):
             self._leave(replica)
             replica.link.send(Drained())
         else:
@@ -178,9 +184,7 @@ class Dispatcher:
             now_ms = clock.now_ms()
             if self._retries:
                 batch = self._still_wanted(self._retries.popleft())
-            elif (due_ms := self._scheduler.due_ms()) <= now_ms or (
-                self.is_closing and due_ms < inf
-            ):
+            elif (due_ms := self._due_ms()) <= now_ms:
                 batch = self._scheduler.take(now_ms)
                 self._send(batch, now_ms)
                 self._after_forming(batch, now_ms)
@@ -190,6 +194,10 @@ class Dispatcher:
                 return
             if batch:
                 self._send(batch, now_ms)
+
+    def _due_ms(self) -> float:
+        is_hurried = self.is_closing or self._free[-1].draining_since_ms
+        return -inf if is_hurried and self._scheduler.depth else self._scheduler.due_ms()
 
     def _after_forming(self, batch: list[Item], now_ms: float) -> None:
         self._outcomes.left(batch, now_ms)

@@ -32,7 +32,9 @@ class Outcomes:
         window.formation_ms.add(now_ms - min([item.arrived_ms for item in batch]))
         window.queue_depth_max = max(window.queue_depth_max, scheduler.depth + len(batch))
 
-    def succeeded(self, batch: list[Item], result: Result, device_us: float) -> None:
+    def succeeded(
+        self, batch: list[Item], result: Result, device_us: float, away_us: float
+    ) -> None:
         profile, predicted_us = self._scheduler.timing.profile, device_us
         if profile:
             predicted_us = 1000 * profile.latency_ms(len(batch), self._scheduler.padded_size(batch))
@@ -43,7 +45,7 @@ class Outcomes:
         else:
             self._answer(batch, result.outputs)
             self.charge(batch, device_us, predicted_us)
-            self._scheduler.finished(batch, device_us / 1000)
+            self._scheduler.finished(batch, device_us / 1000, (away_us - device_us) / 1000)
         if result.memory_peak_mib is not None:
             window = self.meter.window(time())
             window.memory_peak_mib = max(window.memory_peak_mib or 0, result.memory_peak_mib)

@@ -116,14 +116,20 @@ class Scheduler(Generic[R]):
         """The input size at which the profile gives this batch's time."""
         return padded_size([request.size for request in batch], self.knobs)
 
-    def finished(self, batch: list[R], device_ms: float) -> None:
-        """Learn from a batch's measured time, and charge each tenant its true share."""
+    def finished(self, batch: list[R], device_ms: float, link_ms: float = 0) -> None:
+        """Learn from a batch's measured time, and charge each tenant its true share.
+
+        `link_ms` is its time to and from the replica, in which that replica served nobody else.
+        """
         total_size = sum([request.size for request in batch])
         if self._policy is not None:
             error_ms = device_ms / total_size - self.timing.ms_per_size
             for request in batch:
                 self._queues[request.tenant].owed_ms += error_ms * request.size
-        self.timing.saw_batch(len(batch), total_size, self.padded_size(batch), device_ms)
+        self.timing.saw_work(total_size, device_ms)
+        # Where the link takes longer than the model, the gateway is what is slow, not the pool.
+        took_ms = device_ms + min(link_ms, device_ms)
+        self.timing.saw_batch(len(batch), self.padded_size(batch), took_ms)
 
     def cancel(self, request: R) -> bool:
         """Withdraw a request. False when it is not waiting."""

@@ -39,13 +39,13 @@ class Timing:
         share = 1 - (1 - _NEWEST / 4) ** batch_size if self.padded_size else 1
         self.padded_size += (padded_size - self.padded_size) * share
 
-    def saw_batch(
-        self, batch_size: int, total_size: int, padded_size: int, device_ms: float
-    ) -> None:
+    def saw_work(self, total_size: int, device_ms: float) -> None:
         share = _NEWEST if self.has_measured else 1
         self.ms_per_size += (device_ms / total_size - self.ms_per_size) * share
         self.has_measured = True
+
+    def saw_batch(self, batch_size: int, padded_size: int, took_ms: float) -> None:
         expected_ms = self.batch_ms(batch_size, padded_size)
         if expected_ms > 0:
             # One stall is not the new speed.
-            self.slowdown *= 1 + (min(device_ms / expected_ms, 3) - 1) * _NEWEST
+            self.slowdown *= 1 + (min(took_ms / expected_ms, 3) - 1) * _NEWEST
