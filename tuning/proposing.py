@@ -34,7 +34,10 @@ _SHORTEST_STANDING = timedelta(minutes=10)
 
 def follow(survey: Survey, plan: Plan, findings: list[dict[str, Any]]) -> Change | None:
     """Make the tuner's open proposal agree with `plan`, and return it."""
-    steps = [(*survey.target.from_twin(step.knob, step.to_value), step) for step in plan.steps]
+    values = survey.target.values()
+    mapped = [(*survey.target.from_twin(step.knob, step.to_value), step) for step in plan.steps]
+    # A count that is set per server can round to the one that it already has.
+    steps = [(knob, value, step) for knob, value, step in mapped if values.get(knob) != value]
     tuners_own = survey.pool.changes.filter(state=State.PROPOSED, proposed_by=TUNER.name)
     for change in tuners_own:
         if _still_stands(survey, change, steps):
@@ -46,9 +49,14 @@ def follow(survey: Survey, plan: Plan, findings: list[dict[str, Any]]) -> Change
     same = survey.pool.changes.filter(state=State.PROPOSED, knob=knob)
     if persons := next((change for change in same if change.to_value == value), None):
         return persons
-    return changes.propose(
-        survey.pool, knob, value, by=TUNER, details=_details(survey, step, plan.steps[1:], findings)
+    details = _details(survey, step, [later for _, _, later in steps[1:]], findings)
+    details["summary"] = _as_known(
+        survey,
+        step.summary
+        if value == step.to_value
+        else summary(knob, values[knob], value, step.before.expected, step.after.expected),
     )
+    return changes.propose(survey.pool, knob, value, by=TUNER, details=details)
 
 
 def approve_if_auto(change: Change) -> None:
@@ -84,8 +92,11 @@ def add_prediction(survey: Survey, change: Change) -> None:
             )
             fields |= {
                 "predicted": then.figures(price_of(survey.pool)),
-                "summary": summary(
-                    change.knob, change.from_value, change.to_value, now.expected, then.expected
+                "summary": _as_known(
+                    survey,
+                    summary(
+                        change.knob, change.from_value, change.to_value, now.expected, then.expected
+                    ),
                 ),
                 "cautions": [*change.cautions, *_doubts(survey)],
             }
@@ -129,7 +140,6 @@ def _details(
     survey: Survey, step: Step, later: Sequence[Step], findings: list[dict[str, Any]]
 ) -> dict[str, Any]:
     return {
-        "summary": step.summary,
         "cautions": [*_doubts(survey), *_too_soon(survey, step)],
         "evidence": findings,
         "next_steps": [one.to_json() for one in later],
@@ -138,6 +148,12 @@ def _details(
         "needs_person": _needs_person(survey, step),
         "opens_with": step.isolation.knobs.to_json() if step.isolation else None,
     }
+
+
+def _as_known(survey: Survey, sentence: str) -> str:
+    return (
+        sentence.replace("'s p99", "'s estimated p99") if has_only_means(survey.live) else sentence
+    )
 
 
 def _needs_person(survey: Survey, step: Step) -> bool:

@@ -34,7 +34,7 @@ def checked_twin(
 ) -> Checked:
     """`live` is what the pool did with `knobs` from `start` to `end`."""
     pool = past.pools[0]
-    slowdown = _slowdown(pool, stored, start, end)
+    slowdown = _slowdown(pool, stored, end)
     profile = Profile.from_json(stored.points).scaled(slowdown)
     twin = Twin(
         profile, past.promises, start_up_s=_start_up_s(pool), sizes_autoscaler=pool.is_managed
@@ -66,7 +66,9 @@ def settling_time(pool: Pool) -> timedelta:
     return timedelta(seconds=0 if pool.is_managed else pool.attachment.scrape_s)
 
 
-def _slowdown(pool: Pool, stored: StoredProfile, start: datetime, end: datetime) -> float:
+def _slowdown(pool: Pool, stored: StoredProfile, end: datetime) -> float:
+    """Over recent batches, whatever the knobs were: a batch's time does not depend on them."""
+    start = end - RECENT
     if stored.origin != StoredProfile.Origin.LEARNED:
         start = max(start, stored.made_at)  # Earlier windows were predicted from another profile.
     load = history.pool_totals(start, end, pools=[pool]).get(pool.pk)

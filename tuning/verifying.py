@@ -12,7 +12,15 @@ from tenants.errors import Conflict
 from tuning import changes
 from tuning.engine.means import guard_on_means, judge_on_means
 from tuning.engine.twin import Twin
-from tuning.engine.verdicts import Decision, Observation, Period, Verdict, guard, judge
+from tuning.engine.verdicts import (
+    FIRST_CHECK_REQUESTS,
+    Decision,
+    Observation,
+    Period,
+    Verdict,
+    guard,
+    judge,
+)
 from tuning.measuring import (
     MOST_ARRIVALS,
     WINDOW,
@@ -36,6 +44,7 @@ from workers.scheduling.profile import Profile
 
 # For the last requests' figures to be written before a change is called inconclusive.
 _LAST_FIGURES = timedelta(seconds=5)
+_WARM_UP = timedelta(minutes=1)
 _STALE_AFTER = timedelta(minutes=5)
 _ENDS = {Decision.KEEP: State.KEPT, Decision.INCONCLUSIVE: State.INCONCLUSIVE}
 
@@ -86,14 +95,13 @@ class _Case:
         deadline = (
             max(observed_until, self.began + timedelta(seconds=tuner.cooldown_s)) + _LAST_FIGURES
         )
-        is_observed = self.end >= observed_until
+        is_observed, wanted = self.end >= observed_until, tuner.min_requests
+        if requests >= wanted:  # Enough were seen, though a replay may cover only the newest.
+            wanted = min(wanted, FIRST_CHECK_REQUESTS)
         observation = replace(
             self._observation(self.start),
             history=self.past.extremes() if is_observed else (),
-            # A replay may cover only the newest part of what was seen.
-            min_requests=min(tuner.min_requests, 1000)
-            if requests >= tuner.min_requests
-            else tuner.min_requests,
+            min_requests=wanted,
             is_observed=is_observed,
             is_out_of_time=self.end >= deadline or self.now >= deadline + _STALE_AFTER,
         )
@@ -109,24 +117,26 @@ class _Case:
     def guarded(self) -> Verdict | None:
         """Only on a replay: long after a change, "the time before" says more of the traffic."""
         start = max(next_window_start(self.start), window_start(self.end - RECENT))
-        recent = self.past.period(start, self.end, with_arrivals=False)
         if not self.change.twin:
             return None
+        recent = self.past.period(start, self.end, with_arrivals=False)
         if has_only_means(recent):
             return guard_on_means(self._observation(start))
         return guard(self._observation(start)) if self.past.outcome(recent).breached else None
 
     def _observation(self, start: datetime) -> Observation:
         before = self.past.period(self.before_start, self.before_end)
-        after = self.past.period(start, self.end)
-        if after.arrivals and len(after.arrivals) >= MOST_ARRIVALS:
-            first = datetime.fromtimestamp(after.arrivals.times_ms[0] / 1000, UTC)
-            newest = max(start, window_start(min(first, self.end - WINDOW)))
-            after = replace(
-                after, tenants=self.past.period(newest, self.end, with_arrivals=False).tenants
-            )
+        # Earlier arrivals give the replay the backlog that the old value would have kept.
+        warm_from = self.before_end - _WARM_UP if start == self.start else start - _WARM_UP
+        warm = self.past.period(warm_from, self.end)
+        if warm.arrivals and len(warm.arrivals) >= MOST_ARRIVALS:
+            first = datetime.fromtimestamp(warm.arrivals.times_ms[0] / 1000, UTC)
+            start = max(start, window_start(min(first, self.end - WINDOW)))
+        counted = self.past.period(start, self.end, with_arrivals=False)
+        after = replace(counted, arrivals=warm.arrivals, ready=warm.ready)
+        twin, from_ms = self._twin(before), start.timestamp() * 1000
         return Observation(
-            self.past.promises, self.old, self.new, before, after, self._twin(before)
+            self.past.promises, self.old, self.new, before, after, twin, from_ms=from_ms
         )
 
     def _doubting_the_rest(self, verdict: Verdict, seen: Observation, whole: Period) -> Verdict:

@@ -1,17 +1,27 @@
 """Pools for the tuner's tests, and the rows that a gateway would write for them."""
 
+from datetime import timedelta
+
+import numpy as np
 from django.utils import timezone
 
+from tenants.arithmetic.sketch import Sketch
 from tenants.models import Tenant
 from tuning import applying, changes
+from tuning.measuring import window_start
 from tuning.models import Tuner
-from workers.models import Pool, PoolStatus
+from workers.arrivals import Recorded, write_chunk
+from workers.models import WINDOW_S, Pool, PoolStatus, PoolWindow, TenantWindow
+from workers.profiles import store_profile
 from workers.scheduling.knobs import Knobs
+from workers.scheduling.profile import Point, Profile
 
 
 def make_pool(slug="embed", slos=None, tuning=None, **knobs):
     model = {"runtime": "python", "entrypoint": "timed:Batchable"}
-    pool = Pool.objects.create(slug=slug, model=model, knobs=Knobs(**knobs).to_json())
+    pool = Pool.objects.create(
+        slug=slug, model=model, knobs=Knobs(**knobs).to_json(), created_at=ago(3600)
+    )
     for tenant, slo_ms in (slos or {"acme": 200}).items():
         fields = {"name": tenant, "slo_latency_ms": slo_ms}
         pool.tenants.add(Tenant.objects.get_or_create(slug=tenant, defaults=fields)[0])
@@ -43,3 +53,37 @@ def applied(pool, knob, to, by, **status):
 def knobs_of(pool):
     pool.refresh_from_db()
     return pool.setting
+
+
+def store_batchable_profile(pool):
+    """20 ms a batch and 0.2 ms an input."""
+    profile = Profile(Point(size, 20 + 0.2 * size) for size in (1, 64))
+    store_profile(pool, profile, device_type="cpu", origin="measured")
+
+
+def serve(pool, start, seconds, rate_per_s, latency_ms, tenant="acme"):
+    """Whole windows of even arrivals that all took `latency_ms`, on one replica."""
+    tenant, count = Tenant.objects.get(slug=tenant), rate_per_s * WINDOW_S
+    for offset_s in range(0, seconds, WINDOW_S):
+        at = start + timedelta(seconds=offset_s)
+        on_time = count if latency_ms <= tenant.slo_latency_ms else 0
+        sketch = Sketch()
+        sketch.add(latency_ms, count)
+        TenantWindow.objects.create(
+            pool=pool,
+            tenant=tenant,
+            start=at,
+            source="test",
+            answered=count,
+            on_time=on_time,
+            latency_ms=sketch.to_json(),
+        )
+        PoolWindow.objects.get_or_create(pool=pool, start=at, source="test", replicas=1)
+        times_s = at.timestamp() + np.arange(count) / rate_per_s
+        recorded = Recorded(times_s, [tenant.slug] * count, np.ones(count, np.int64))
+        write_chunk(pool.pk, tenant.slug, at.timestamp(), at.timestamp() + WINDOW_S, recorded)
+
+
+def ago(seconds):
+    """The start of a window, counted back from the last whole one."""
+    return window_start(timezone.now() - timedelta(seconds=seconds + 3))
