@@ -116,6 +116,7 @@ def _json(trial: Trial, notes: list[str]) -> str:
         "errors": trial.errors.total(),
         "errors_by_status": trial.errors,
         "predicted": trial.predicted.figures()["tenants"] if trial.predicted else None,
+        "predicted_device_s": trial.predicted_device_s,
         "notes": notes,
     }
     return json.dumps(answer)
