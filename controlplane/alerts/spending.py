@@ -39,7 +39,7 @@ def strained_caps(now: datetime) -> Iterator[Condition]:
         yield from _of_one_cap(about, outlooks[tenant.pk], tenant.on_cap, rules.warn_at_percent)
     if rules.monthly_cap_usd is not None:
         about = Condition(
-            f"cap:all:{month}", Alert.Kind.CAP, "The installation", "", reverse("overview")
+            f"cap:all:{month}", Alert.Kind.CAP, "The installation", "", reverse("costs")
         )
         yield from _of_one_cap(
             about, installation_outlook(now), rules.on_cap, rules.warn_at_percent
