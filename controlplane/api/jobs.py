@@ -57,6 +57,7 @@ class JobRoutes(mixins.ListModelMixin, mixins.RetrieveModelMixin, Routes):
     writes = Role.OPERATOR
     queryset = Job.objects.select_related("tenant", "pool")
     serializer_class = JobSerializer
+    parser_classes = []  # An upload is read as it is, whatever type it is sent as.
     filterset_class = JobFilter
 
     @extend_schema(parameters=[SubmissionQuery], request={JSON_LINES: OpenApiTypes.BINARY})

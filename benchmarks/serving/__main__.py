@@ -1,0 +1,57 @@
+"""Usage: python -m benchmarks.serving [PART ...]"""
+
+import os
+import resource
+import shutil
+import subprocess
+import sys
+import time
+
+from benchmarks.serving import churn, minilm, overhead, overload, peers, tenants
+from benchmarks.serving.report import tell
+from tests.stack import ROOT
+from workers.runtime.models.base import Permissions
+from workers.runtime.models.hub import fetch
+
+PARTS = {
+    "overhead": overhead.overhead,
+    "minilm": minilm.minilm,
+    "overload": overload.overload,
+    "churn": churn.churn,
+    "tenants": tenants.tenants,
+}
+ON_REQUEST = {"sweep": overhead.sweep}
+# With a process namespace too, no server's daemon can outlive the benchmark.
+ISOLATE = ["unshare", "--map-root-user", "--net", "--pid", "--mount-proc", "--kill-child"]
+LOOPBACK_UP = 'PATH="$PATH:/usr/sbin" ip link set lo up'
+
+
+def main(names: list[str]) -> None:
+    parts = PARTS | ON_REQUEST
+    if unknown := set(names) - set(parts):
+        sys.exit(f"Unknown part {unknown.pop()}. Use some of: {', '.join(parts)}.")
+    if not shutil.which("wrk"):
+        sys.exit("The serving benchmarks need wrk. Install your system's package of that name.")
+    if not peers.is_isolated():
+        _prepare_and_isolate(names)
+    _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    rows = []
+    for name in names or PARTS:
+        started = time.monotonic()
+        rows += parts[name]()
+        tell(f"{name} took {time.monotonic() - started:.0f} s")
+    print("| Measure | Target | Result | |", "|---|---|---|---|", *rows, sep="\n")
+
+
+def _prepare_and_isolate(names: list[str]) -> None:
+    """Do what needs the network, then start again with none."""
+    subprocess.run([ROOT / "tests/install_peers.sh", *peers.NAMES], check=True, stdout=sys.stderr)
+    fetch(minilm.MODEL, Permissions(), tell)
+    if shutil.which("unshare") and not subprocess.call([*ISOLATE, "sh", "-c", LOOPBACK_UP]):
+        again = [sys.executable, "-m", "benchmarks.serving", *names]
+        os.execvp("unshare", [*ISOLATE, "sh", "-c", f'{LOOPBACK_UP} && "$@"', "-", *again])
+    print("Ray Serve is left out: this host cannot make a network namespace for it.\n")
+
+
+main(sys.argv[1:])

@@ -1,0 +1,53 @@
+"""A quiet tenant beside a flood, and goodput past capacity, on MiniLM."""
+
+import asyncio
+from collections.abc import Iterator
+
+from benchmarks.serving.clients import Endpoint, open_loop, p99_ms, poisson, text, wrk
+from benchmarks.serving.minilm import MODEL
+from benchmarks.serving.ours import batchwright, pool
+from benchmarks.serving.report import Row, tell
+
+TEXT = text(16)
+MAX_BATCH = 16
+QUIET_SLO_MS, LOUD_SLO_MS = 400, 1000
+SECONDS = 10
+
+
+def overload() -> Iterator[Row]:
+    slos_ms = {"quiet": QUIET_SLO_MS, "loud": LOUD_SLO_MS}
+    with batchwright(slos_ms, pool("embed", list(slos_ms), MODEL, max_batch=MAX_BATCH)) as stack:
+        quiet, loud = stack.ready("quiet", "embed"), stack.endpoint("loud", "embed")
+        capacity = wrk([loud], TEXT, 3 * MAX_BATCH, 5).per_s
+        tell(f"capacity: {capacity:.0f}/s")
+        yield _flood(quiet, loud, capacity)
+        yield _goodput(loud, capacity)
+
+
+def _flood(quiet: Endpoint, loud: Endpoint, capacity: float) -> Row:
+    batch_ms = MAX_BATCH / capacity * 1000
+    calls = poisson(quiet, [TEXT] * round(capacity * 0.15 * SECONDS), capacity * 0.15)
+    flood = poisson(loud, [TEXT] * round(capacity * 10 * SECONDS), capacity * 10, seed=2)
+    alone_ms = p99_ms(asyncio.run(open_loop(calls)))
+    outcomes = asyncio.run(open_loop(calls + flood))
+    beside_ms = p99_ms([one for one in outcomes if one.call.endpoint is quiet])
+    batches = (beside_ms - alone_ms) / batch_ms
+    return Row(
+        "A quiet tenant's p99 while another floods at 10x capacity",
+        f"within its SLO ({QUIET_SLO_MS} ms), and at most 2 batch times above its p99 alone",
+        f"{beside_ms:.0f} ms, {alone_ms:.0f} ms alone: {batches:.1f} batches of {batch_ms:.0f} ms",
+        beside_ms <= QUIET_SLO_MS and batches <= 2,
+    )
+
+
+def _goodput(loud: Endpoint, capacity: float) -> Row:
+    calls = poisson(loud, [TEXT] * round(capacity * 3 * SECONDS), capacity * 3)
+    # By when they were answered, and not before the queue has filled: that would flatter it.
+    from_s = 2 * LOUD_SLO_MS / 1000
+    on_time = sum(
+        one.is_on_time(LOUD_SLO_MS) and from_s <= one.call.at_s + one.latency_ms / 1000 < SECONDS
+        for one in asyncio.run(open_loop(calls))
+    )
+    goodput = on_time / (SECONDS - from_s)
+    result = f"{goodput / capacity:.0%}: {goodput:.0f}/s of {capacity:.0f}/s"
+    return Row("Goodput at 3x overload", "at least 90% of peak", result, goodput >= 0.9 * capacity)
