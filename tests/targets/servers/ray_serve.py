@@ -11,6 +11,7 @@ from tests.targets.servers.namespace import Bridge, isolated
 from tests.targets.servers.process import Server, installed
 
 PATH = "/api/serve/applications/"
+PORTS = (8265, 8000, 8080)  # Its dashboard, its applications and its metrics.
 
 APPLICATIONS = """
 import os
@@ -50,7 +51,7 @@ if __name__ == "__main__":
 START = """
 set -e
 ray start --head --node-ip-address=127.0.0.1 --num-cpus=1 --disable-usage-stats \
-  --object-store-memory=100000000 --temp-dir="$1"
+  --object-store-memory=100000000 --metrics-export-port=8080 --temp-dir="$1"
 RAY_ADDRESS=auto python applications.py
 exec sleep infinity
 """
@@ -76,10 +77,11 @@ class RayServe(Server):
             "RAY_AUTH_MODE": "token",
             "RAY_AUTH_TOKEN": self.token,
         }
-        command = isolated(self.sockets, [8265, 8000], "bash", "-c", START, "-", self.sockets)
+        command = isolated(self.sockets, PORTS, "bash", "-c", START, "-", self.sockets)
         self.launch(*command, env=env)
-        self.bridges = [Bridge(self.sockets, port) for port in (8265, 8000)]
-        self.url, self.serving_url = (bridge.url for bridge in self.bridges)
+        self.bridges = [Bridge(self.sockets, port) for port in PORTS]
+        self.url, self.serving_url, metrics_url = (bridge.url for bridge in self.bridges)
+        self.metrics = metrics_url.removeprefix("http://")
         headers = {"Authorization": f"Bearer {self.token}"}
         self.client = httpx.Client(headers=headers, timeout=120, trust_env=False)
         self.wait_until(lambda: self.infer("scripted"), httpx.HTTPError, 400)

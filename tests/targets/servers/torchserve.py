@@ -34,6 +34,7 @@ class TorchServe(Server):
         super().__init__(folder)
         self.bin = installed("torchserve") / "bin"
         self.url, self.serving_url = (f"http://127.0.0.1:{free_port()}" for _ in range(2))
+        self.metrics = f"127.0.0.1:{free_port()}"
         self.client = httpx.Client(timeout=120, trust_env=False)
         self.store = self.folder / "store"
         self.store.mkdir()
@@ -44,7 +45,8 @@ class TorchServe(Server):
         properties = {
             "management_address": self.url,
             "inference_address": self.serving_url,
-            "metrics_address": f"http://127.0.0.1:{free_port()}",
+            "metrics_address": f"http://{self.metrics}",
+            "metrics_mode": "prometheus",
             "grpc_inference_port": free_port(),
             "grpc_management_port": free_port(),
             "disable_system_metrics": "true",
