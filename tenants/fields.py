@@ -1,6 +1,7 @@
 """Check what a person typed. A file, the API and a form all pass through these checks."""
 
 import re
+import unicodedata
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from decimal import Decimal, InvalidOperation
@@ -75,7 +76,7 @@ def text(longest: int = 200) -> Check:
     def check(value: Any) -> str:
         if not isinstance(value, str) or len(value) > longest or _UNPRINTABLE.search(value):
             raise ValueError(f"one line of text of up to {longest:,} characters")
-        return value.strip()
+        return unicodedata.normalize("NFC", value.strip())[:longest]
 
     return check
 

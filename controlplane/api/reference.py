@@ -1,24 +1,37 @@
 """The OpenAPI description, and the page that shows it."""
 
+from functools import cache
+from typing import Any
+
 from django.contrib.auth.decorators import login_required
-from drf_spectacular.views import SpectacularAPIView, SpectacularSwaggerSplitView
+from drf_spectacular.generators import SchemaGenerator
+from drf_spectacular.views import SpectacularSwaggerSplitView
 from rest_framework.authentication import SessionAuthentication
 from rest_framework.negotiation import DefaultContentNegotiation
-from rest_framework.renderers import JSONRenderer
+from rest_framework.request import Request
+from rest_framework.response import Response
+from rest_framework.views import APIView
 
-from controlplane.api.access import HasRole, TokenAuthentication
+from controlplane.api.access import TokenAuthentication
 from tenants.access import Role
 
 
-class _SchemaView(SpectacularAPIView):
+@cache
+def _description() -> dict[str, Any]:
+    return dict(SchemaGenerator().get_schema(public=True))
+
+
+class _DescriptionView(APIView):
     reads = writes = Role.TENANT
     # A login is enough here alone, so that the page can fetch it.
     authentication_classes = [TokenAuthentication, SessionAuthentication]
-    permission_classes = [HasRole]
-    renderer_classes = [JSONRenderer]
+    schema = None
+
+    def get(self, request: Request) -> Response:
+        return Response(_description())
 
 
-schema = _SchemaView.as_view()
+schema = _DescriptionView.as_view()
 # The split view serves its script apart, because the site's policy allows none inline.
 page = login_required(
     SpectacularSwaggerSplitView.as_view(

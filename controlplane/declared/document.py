@@ -1,6 +1,5 @@
 """Read YAML into plain values, within limits, and remember the line that each came from."""
 
-import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -8,6 +7,7 @@ from typing import Any
 
 import yaml
 
+from controlplane.declared.scalars import plain_scalar
 from tenants.errors import Invalid
 from tuning.files.text import decoded
 
@@ -17,17 +17,17 @@ MAX_VALUES = 200_000  # An alias counts as all the values that it stands for.
 _NO_CHARACTER = "This text holds an escape that stands for no character."
 _TOO_LARGE = f"It is larger than {MAX_BYTES // 2**20} MiB. Split it into several files."
 
-# What stands under these keys is text however it looks: `mode: off`, `slug: 007`, `name: No`.
-_TEXT_KEYS = {"slug", "name", "tenants", "class", "mode", "pool", "revision", "version"}
-# The keys under these are tenants' slugs, and say nothing of their values.
-_BY_TENANT_KEYS = {"tenant_timeouts_ms"}
-# A model's own input is passed on as JSON would read it: `no` is a word there.
-_JSON_KEY = "example_input"
-_NULLS = {"", "~", "null"}
-_SWITCHES = {"true": True, "false": False}
-_WORD_SWITCHES = _SWITCHES | {"yes": True, "on": True, "no": False, "off": False}
-_WHOLE = re.compile(r"[-+]?\d{1,30}(_\d{3}){0,9}", re.ASCII)
-_FRACTION = re.compile(r"[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?", re.ASCII)
+_LINE_END = re.compile("\r\n|[\r\n\x85\u2028\u2029]")
+_NOT_TEXT = yaml.reader.Reader.NON_PRINTABLE
+_NO_BREAK_SPACE = "This line has a no-break space, as in text copied from a web page. Use a space."
+# What editors and web pages leave in a line, where the parser's own words would not help.
+_PASTED = {
+    " *\t": "YAML does not indent with tabs. Use spaces.",
+    "```": "This is a Markdown code fence. Remove it.",
+    "[^:]*:?\xa0": _NO_BREAK_SPACE,
+}
+# libyaml's parser is ten times as fast, where PyYAML was built with it.
+_LOADER = getattr(yaml, "CSafeLoader", yaml.SafeLoader)
 
 Path = tuple[str, ...]
 
@@ -61,23 +61,25 @@ def read_document(text: str) -> Document:
     """Raises Unreadable."""
     if len(text) > MAX_BYTES:
         raise Unreadable(_TOO_LARGE, 1)
-    reader = _Reader(yaml.parse(text, yaml.SafeLoader))
+    if stray := _NOT_TEXT.search(text):
+        line = len(_LINE_END.findall(text, 0, stray.start())) + 1
+        raise Unreadable("This is not text: it holds a control character.", line)
+    reader = _Reader(yaml.parse(text, _LOADER))
     try:
         return reader.read()
     except (ValueError, OverflowError):  # PyYAML lets these out for an escape past U+10FFFF.
         raise Unreadable(_NO_CHARACTER, reader.last_line) from None
     except yaml.MarkedYAMLError as error:
-        raise _syntax_error(error) from None
-    except yaml.reader.ReaderError as error:
-        line = text.count("\n", 0, error.position) + 1
-        raise Unreadable("This is not text: it holds a control character.", line) from None
+        raise _syntax_error(error, _LINE_END.split(text)) from None
 
 
-def _syntax_error(error: yaml.MarkedYAMLError) -> Unreadable:
-    line = error.problem_mark.line + 1 if error.problem_mark else 1
-    if "'\\t'" in (error.problem or ""):
-        return Unreadable("YAML does not allow a tab here. Use spaces.", line)
+def _syntax_error(error: yaml.MarkedYAMLError, lines: list[str]) -> Unreadable:
+    line = min(error.problem_mark.line + 1 if error.problem_mark else 1, len(lines))
     start = error.context_mark.line + 1 if error.context_mark else line
+    for number in (line, start, line - 1):
+        for pattern, advice in _PASTED.items():
+            if 0 < number <= len(lines) and re.match(pattern, lines[number - 1]):
+                return Unreadable(advice, number)
     context = f", {error.context} from line {start}" if start != line else ""
     return Unreadable(f"This is not valid YAML: {error.problem}{context}.", line)
 
@@ -128,9 +130,7 @@ class _Reader:
             return self._mapping(path)
         if isinstance(event, yaml.SequenceStartEvent):
             return self._list(path)
-        if any("\ud800" <= letter <= "\udfff" or letter == "\0" for letter in event.value):
-            raise _at(event, _NO_CHARACTER)
-        return event.value if event.style or event.tag else plain_scalar(event.value, path)
+        return _storable(event) if event.style or event.tag else plain_scalar(event.value, path)
 
     def _list(self, path: Path) -> list[Any]:
         items: list[Any] = []
@@ -144,9 +144,11 @@ class _Reader:
         own: dict[str, Any] = {}
         merged: dict[str, Any] = {}
         while not isinstance(key := next(self._events), yaml.MappingEndEvent):
-            if not isinstance(key, yaml.ScalarEvent) or not key.value.isprintable():
+            if not isinstance(key, yaml.ScalarEvent):
                 raise _at(key, "A field's name must be plain text.")
-            inner = (*path, key.value)
+            if "\xa0" in key.value and not key.style:
+                raise _at(key, _NO_BREAK_SPACE)
+            inner = (*path, _storable(key))
             if key.value in own:
                 first = self._document.lines[inner]
                 raise _at(key, f'"{key.value[:80]}" is given twice, first on line {first}.')
@@ -174,20 +176,10 @@ def _merged(key: Any, value: Any) -> dict[str, Any]:
     return {name: one for source in reversed(sources) for name, one in source.items()}
 
 
-def plain_scalar(text: str, path: Path) -> Any:
-    """As in YAML 1.2, 010 is ten and 1e3 a number; but yes, no, on and off are switches."""
-    if text.lower() in _NULLS:
-        return None
-    key = next((part for part in reversed(path) if not part.isdecimal()), "")
-    if key in _TEXT_KEYS and not {_JSON_KEY, *_BY_TENANT_KEYS} & set(path):
-        return text
-    switches = _SWITCHES if _JSON_KEY in path else _WORD_SWITCHES
-    if text.lower() in switches:
-        return switches[text.lower()]
-    if _WHOLE.fullmatch(text):
-        return int(text)
-    is_fraction = len(text) < 100 and _FRACTION.fullmatch(text) and math.isfinite(float(text))
-    return float(text) if is_fraction else text
+def _storable(event: Any) -> str:
+    if re.search("[\0\ud800-\udfff]", event.value):
+        raise _at(event, _NO_CHARACTER)
+    return str(event.value)
 
 
 def _line(event: Any) -> int:

@@ -4,8 +4,8 @@ from typing import Any
 
 import yaml
 
-from controlplane.declared.document import plain_scalar
 from controlplane.declared.pools import declared_pool
+from controlplane.declared.scalars import plain_scalar
 from controlplane.declared.shared import LISTINGS, SHARED
 from controlplane.declared.tenants import declared_tenants
 from tenants.access import Actor, Role

@@ -13,6 +13,7 @@ from hypothesis import HealthCheck, Phase, given, settings
 from hypothesis import strategies as st
 from schemathesis import GenerationMode
 from schemathesis.checks import not_a_server_error
+from schemathesis.core.failures import FailureGroup
 from schemathesis.specs.openapi import checks
 
 from tests.callers import Caller, answer
@@ -28,6 +29,11 @@ _CHECKS = [
     checks.content_type_conformance,
     checks.response_schema_conformance,
 ]
+
+
+@schemathesis.serializer("text/csv", "application/jsonl")
+def _as_bytes(context, value):
+    return str(getattr(value, "data", value)).encode(errors="replace")
 
 
 def test_the_description_is_valid_and_has_every_route(api, tmp_path):
@@ -61,11 +67,13 @@ def schema(furnished, monkeypatch):  # noqa: F811
 
 def test_generated_requests_get_the_answers_that_are_described(schema, furnished):  # noqa: F811
     description, headers = schema
+    failures = {}
     for operation in description.get_all_operations():
-        _try(operation.ok(), headers, furnished | {"tokens": 1})
+        _try(operation.ok(), headers, furnished | {"tokens": 1}, failures)
+    assert not failures, "\n".join(failures.values())
 
 
-def _try(operation, headers, things):
+def _try(operation, headers, things, failures):
     """Valid and invalid requests, aimed at things that exist."""
     thing = things.get(kind_of(operation.path.split("/")[3], operation.path))
     cases = st.one_of([operation.as_strategy(generation_mode=mode) for mode in GenerationMode])
@@ -84,6 +92,10 @@ def _try(operation, headers, things):
         with transaction.atomic():
             response = case.call(base_url="http://localhost", headers=headers)
             transaction.set_rollback(True)
-        case.validate_response(response, checks=_CHECKS)
+        try:
+            case.validate_response(response, checks=_CHECKS)
+        except FailureGroup as group:
+            sent = f"{operation.label} {case.query} {case.body!r}"
+            failures[operation.label] = f"{sent[:400]}: {group.exceptions[0]}"
 
     call()

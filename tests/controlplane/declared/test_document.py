@@ -43,19 +43,24 @@ def test_values_read_as_their_author_meant(text, value):
     [
         ("a: 1\nb: 2\na: 3", 3, "given twice, first on line 1"),
         ("a:\n\tb: 1", 2, "Use spaces"),
+        ("```yaml\na: 1\n```", 1, "code fence"),
+        ("a: 1\nb:\xa02\nc: 3", 2, "no-break space"),
+        ("a:\xa01\nb: 2", 1, "no-break space"),
+        ("a:\n\xa0\xa0b: 2", 2, "no-break space"),
         ("a: [1,\nb: 2", 2, "from line 1"),
         ("a: 1\n---\nb: 2", 3, "second document"),
         ("a: !!python/object/apply:os.getcwd []", 1, "Tags"),
         ("a: &a [*a]", 1, "no anchor"),
         ('a: "\\0"', 1, "no character"),
-        ('a: "\\U99999999"', 1, "no character"),
+        ('a: "\\U99999999"', 1, "escape"),
         ("a: 1\nb: \x01", 2, "control character"),
         ("? [a]\n: 1", 1, "plain text"),
-        ("[" * 100_000, 1, "20 levels"),
+        ("[" * 21 + "a" + "]" * 21, 1, "20 levels"),
+        ("[" * 100_000, 1, "nest"),
         (DEEP_BY_ALIAS, 21, "20 levels"),
         (LAUGHS, 6, "200,000 values"),
     ],
-    ids=range(13),
+    ids=lambda value: str(value)[:20],
 )
 def test_what_cannot_be_read_names_its_line(text, line, words):
     with pytest.raises(Unreadable, match=words) as refusal:
@@ -83,7 +88,7 @@ JSON = st.recursive(
     | st.integers(-(2**63), 2**63)
     | st.floats(allow_nan=False, allow_infinity=False)
     | TEXTS,
-    lambda inner: st.lists(inner) | st.dictionaries(TEXTS.filter(str.isprintable), inner),
+    lambda inner: st.lists(inner) | st.dictionaries(TEXTS, inner),
     max_leaves=8,
 )
 

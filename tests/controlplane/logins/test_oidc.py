@@ -14,7 +14,7 @@ from tests.stack import ROOT, Stack, free_port, wait_for
 pytestmark = pytest.mark.stack
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="module", autouse=True)
 def provider():
     with pytest.MonkeyPatch.context() as patch:
         patch.setitem(os.environ, "AUTHLIB_INSECURE_TRANSPORT", "1")
@@ -91,13 +91,14 @@ def test_a_callback_that_this_browser_did_not_start_is_refused(site):
     assert httpx.get(consent.headers["Location"], trust_env=False).status_code == 403
 
 
-def test_a_default_role_makes_the_login_at_first_sight(provider, tmp_path):
-    with web(tmp_path, provider, OIDC_DEFAULT_ROLE="viewer", OIDC_TRUST_EMAIL="true") as site:
-        assert log_in(site, provider, "new@example.com", verified=False)[1]
-        assert site.get("users/new@example.com/")["role"] == "viewer"
-
-
-def test_a_provider_that_is_down_is_named(tmp_path):
-    nobody = f"http://127.0.0.1:{free_port()}"
-    with web(tmp_path, nobody) as site, httpx.Client(trust_env=False) as browser:
+def test_a_default_role_makes_the_login_and_a_provider_that_is_down_is_named(tmp_path):
+    port = free_port()
+    issuer, settings = (
+        f"http://localhost:{port}",
+        {"OIDC_DEFAULT_ROLE": "viewer", "OIDC_TRUST_EMAIL": 1},
+    )
+    with web(tmp_path, issuer, **settings) as site, httpx.Client(trust_env=False) as browser:
         assert "Single sign-on cannot be reached" in start(site, browser).text
+        with run_server_in_thread(port):
+            assert log_in(site, issuer, "new@example.com", verified=False)[1]
+        assert site.get("users/new@example.com/")["role"] == "viewer"
