@@ -64,7 +64,9 @@ def installation(tenants: int, days: int) -> Iterator[Connection]:
 
 
 def row(name: str, pipes: list[Connection], urls: list[str]) -> str:
-    """The two sizes take turns, so that a busy machine slows both. The first round warms up."""
+    """The two sizes take turns, so that a busy machine slows both. The first round, which compiles
+    templates and fills caches, is shown apart.
+    """
     runs: list[list[tuple[float, int]]] = [[], []]
     for _ in range(ROUNDS + 1):
         for pipe, url, results in zip(pipes, urls, runs, strict=True):
@@ -73,17 +75,26 @@ def row(name: str, pipes: list[Connection], urls: list[str]) -> str:
     small_ms, large_ms = (1000 * median(seconds for seconds, _ in one[1:]) for one in runs)
     ratio, queries = large_ms / small_ms, ", ".join(str(one[-1][1]) for one in runs)
     result = "met" if ratio <= TARGET else "MISSED"
-    return (
-        f"| {name} | {queries} | {small_ms:.0f} ms | {large_ms:.0f} ms | {ratio:.2f}x | {result} |"
+    first = " and ".join(f"{1000 * one[0][0]:.0f}" for one in runs)
+    cells = (
+        name,
+        queries,
+        f"{first} ms",
+        f"{small_ms:.0f} ms",
+        f"{large_ms:.0f} ms",
+        f"{ratio:.2f}x",
+        result,
     )
+    return f"| {' | '.join(cells)} |"
 
 
 def main() -> None:
     with ExitStack() as stack:
         pipes = [stack.enter_context(installation(*size)) for size in SIZES]
         pages = [pipe.recv() for pipe in pipes]
-        print(f"| Page | Queries | 10 x 1 day | 1,000 x 90 days | Ratio | At most {TARGET}x |")
-        print("|---|---|---|---|---|---|")
+        small, large = (f"{tenants:,} x {days} d" for tenants, days in SIZES)
+        print(f"| Page | Queries | First view | {small} | {large} | Ratio | At most {TARGET}x |")
+        print("|---|---|---|---|---|---|---|")
         for name in pages[0]:
             print(row(name, pipes, [urls[name] for urls in pages]), flush=True)
         for name in WITH_A_RANGE:

@@ -4,17 +4,20 @@ from collections.abc import Mapping
 from statistics import median
 from typing import Any
 
-from django.db.models import Count, QuerySet
+from django.core.cache import cache
+from django.db.models import Count, Q, QuerySet
 from django.http import HttpRequest, HttpResponse
 
 from controlplane.pages.access import page
-from controlplane.pages.comparison import compared
+from controlplane.pages.comparison import Row, compared
 from controlplane.pages.layout import ROWS_PER_PAGE, Answer, counted, listed, paged, searched, show
 from controlplane.templatetags.figures import share, words
 from tenants.access import Role
 from tuning.models import Change
-from tuning.states import State
+from tuning.states import ACTIVE, State
 
+_CHANGES_PER_PAGE = 15
+_FIGURES = ("before", "predicted", "measured")
 _VERDICTS = (State.KEPT, State.INCONCLUSIVE, State.ROLLED_BACK, State.FAILED)
 
 
@@ -34,11 +37,13 @@ def listing(request: HttpRequest) -> HttpResponse:
     if pool := searched(request, "pool"):
         changes, waiting = changes.filter(pool__slug=pool), waiting.filter(pool__slug=pool)
     counts = dict(changes.values_list("state").annotate(Count("pk")).order_by())
-    past = (
-        changes.exclude(state=State.PROPOSED).select_related("pool").defer("evidence", "replayed")
-    )
-    rows = paged(request, past)
-    history = [_headline_figures(change) for change in rows]
+    past = changes.exclude(state=State.PROPOSED).select_related("pool")
+    rows = paged(request, past.defer("evidence", "replayed", *_FIGURES), _CHANGES_PER_PAGE)
+    nearest = _nearest_to_slo(list(rows))
+    history = [
+        {"change": change, "row": nearest[change.pk], "error": _error(nearest[change.pk])}
+        for change in rows
+    ]
     context = {
         "answer": _answer(counts, history),
         "pool_slug": pool,
@@ -50,19 +55,27 @@ def listing(request: HttpRequest) -> HttpResponse:
     return show(request, "changes", context)
 
 
-def _headline_figures(change: Change) -> dict[str, Any]:
-    """The change, and the tenant that it matters most to."""
-    rows = compared(
-        {"before": change.before, "predicted": change.predicted, "measured": change.measured}
+def _nearest_to_slo(changes: list[Change]) -> dict[int, Row | None]:
+    """By change, the tenant that it matters most to.
+
+    A change holds figures for every tenant, which are slow to read, and stay as they are once it
+    has its verdict.
+    """
+    keys = {change.pk: f"change-{change.pk}-{change.state_since.timestamp()}" for change in changes}
+    known = cache.get_many(keys.values())
+    unread = Change.objects.filter(
+        Q(pk__in=[pk for pk in keys if keys[pk] not in known]) | Q(state__in=ACTIVE)
     )
-    row = max(rows, key=lambda one: one.strain, default=None)
-    predicted, measured = (row and row.cells[name].p99_ms for name in ("predicted", "measured"))
-    error = abs(predicted / measured - 1) if predicted and measured else None
-    return {
-        "change": change,
-        "row": row,
-        "error": error,
-    }
+    for one in unread.filter(pk__in=keys).values("pk", *_FIGURES):
+        rows = compared({name: one[name] for name in _FIGURES})
+        known[keys[one["pk"]]] = nearest = max(rows, key=lambda row: row.strain, default=None)
+        cache.set(keys[one["pk"]], nearest, timeout=None)
+    return {pk: known.get(key) for pk, key in keys.items()}
+
+
+def _error(row: Row | None) -> float | None:
+    predicted, measured = (row.cells[name].p99_ms if row else None for name in _FIGURES[1:])
+    return abs(predicted / measured - 1) if predicted and measured else None
 
 
 def _answer(counts: Mapping[str, int], history: list[dict[str, Any]]) -> Answer:

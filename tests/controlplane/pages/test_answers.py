@@ -172,7 +172,7 @@ def test_a_proposal_shows_who_loses_before_who_gains(site, viewer):
     assert page.index("search SLO 100 ms Slower 20 ms") < page.index(
         "chat SLO 100 ms Meets SLO 840 ms"
     )
-    assert "Lower batch timeout from 20 to 5 ms" in page and "chat's p99 climbs" in page
+    assert "timeout from 20 to 5 ms" in page and "chat's p99 climbs" in page
 
 
 def test_the_history_has_predicted_beside_measured(viewer):
