@@ -23,6 +23,7 @@ class Migration(migrations.Migration):
                 ('trace', models.JSONField(default=dict)),
                 ('saved', models.JSONField(default=dict)),
                 ('drift', models.JSONField(default=dict)),
+                ('drifted_at', models.DateTimeField(null=True)),
                 ('replicas', models.PositiveIntegerField(null=True)),
                 ('shapes', models.JSONField(default=list)),
                 ('target_read_at', models.DateTimeField(null=True)),
