@@ -1,8 +1,10 @@
 """The settings that the planner tries, most promising first."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import cache
 from itertools import product
+from math import inf
 from typing import Any
 
 import numpy as np
@@ -22,7 +24,7 @@ _MEMORY_SHARE = 0.9
 
 def candidates(situation: Situation, exam: Exam) -> list[Knobs]:
     now = situation.knobs
-    batches = batch_sizes(situation, exam)
+    batches = _batch_sizes(situation, exam)
     # Without the deadline policy's early leaving, the policies are all one to a single tenant.
     policies = _POLICIES if len(exam.busy.budgets) > 1 else ("deadline", now.policy)
     waits_ms = sorted({*_WAITS_MS, wait_ms(now)})
@@ -46,26 +48,38 @@ def candidates(situation: Situation, exam: Exam) -> list[Knobs]:
             key = serving_key(knobs)
             if key not in distinct or len(changed) < len(differences(now, distinct[key])):
                 distinct[key] = knobs
-    return [k for k in distinct.values() if k.max_batch in batches] or [now]
+    return by_promise(exam, (k for k in distinct.values() if k.max_batch in batches)) or [now]
 
 
 def differences(now: Knobs, target: Knobs) -> dict[str, Any]:
     return {k: getattr(target, k) for k in KNOB_NAMES if getattr(target, k) != getattr(now, k)}
 
 
-def batch_sizes(situation: Situation, exam: Exam) -> list[int]:
-    """Those that fit in memory. First the thriftiest that take under half of every SLO."""
-    twin, sizes = exam.twin, exam.busy.arrivals.sizes
-    profile, size = twin.profile, round(float(sizes.mean()))
-    slos_ms = [twin.promises[s].slo_ms for s in exam.busy.budgets if s not in exam.excused] or [
-        np.inf
-    ]
+def by_promise(exam: Exam, settings: Iterable[Knobs]) -> list[Knobs]:
+    """The sooner a search meets a good setting, the more of the others it can cut short."""
+    rank = cache(_batch_rank(exam))
+    return sorted(
+        settings, key=lambda k: (_POLICIES.index(k.policy), wait_ms(k), rank(k.max_batch))
+    )
+
+
+def _batch_rank(exam: Exam) -> Callable[[int], tuple[bool, float, int]]:
+    """First the thriftiest of those that take under half of every SLO, then the quickest."""
+    twin, size = exam.twin, round(float(exam.busy.arrivals.sizes.mean()))
+    allowed_ms = min(exam.slos_ms, default=inf) / 2
 
     def rank(batch: int) -> tuple[bool, float, int]:
-        batch_ms = profile.latency_ms(batch, size) + twin.handover_ms
-        is_slow = batch_ms > min(slos_ms) / 2
+        batch_ms = twin.profile.latency_ms(batch, size) + twin.handover_ms
+        is_slow = batch_ms > allowed_ms
         return is_slow, batch_ms if is_slow else round(batch_ms / batch, 9), batch
 
+    return rank
+
+
+def _batch_sizes(situation: Situation, exam: Exam) -> list[int]:
+    """Those that fit in memory, most promising first."""
+    profile, sizes, rank = exam.twin.profile, exam.busy.arrivals.sizes, _batch_rank(exam)
+    slos_ms = exam.slos_ms or [inf]
     most = min(profile.largest_batch, situation.usable_batch or _BATCHES[-1], _BATCHES[-1])
     measured = sorted({p.batch_size for p in profile.points if p.batch_size <= most}, key=rank)
     options = sorted(b for b in {*_BATCHES, *measured[:3], most} if b <= most)

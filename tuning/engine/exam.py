@@ -28,6 +28,7 @@ class Exam:
             {slug: late for slug, late in replay.budgets.items() if slug not in self.excused}
             for replay in self.replays
         ]
+        self.slos_ms = [twin.promises[slug].slo_ms for slug in self._budgets[0]]
         self._results: dict[tuple[str, int], bool] = {}
         self._bounds: dict[tuple[int, int], bool] = {}
         self._digests: dict[int, Replay] = {}

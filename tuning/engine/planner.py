@@ -101,7 +101,7 @@ def _no_move(
     if not target.holds and forecast.is_breached(now):
         return f"{_why_not_hold(situation, target)}, and no step would bring it much closer."
     if best and (forecast.is_breached(now) or forecast.replicas(best) < forecast.replicas(now)):
-        return f"The best setting found gains less than the twin's error of {situation.twin.error:.0%}."
+        return f"The best setting gains less than the twin's error of {situation.twin.error:.0%}."
     if forecast.is_breached(now):
         return "The steps that would hold the SLOs were lately refused, or cannot be taken here."
     if situation.is_breached and not target.excused:

@@ -19,7 +19,7 @@ def work_ms(twin: Twin, arrivals: Arrivals, max_batch: int) -> NDArray[np.float6
     """The least device time that each request can take, in batches of up to `max_batch`."""
     profile = twin.profile
     batches = {max_batch, *(p.batch_size for p in profile.points if p.batch_size < max_batch)}
-    # Sizes are rounded down to a few steps, which keeps this quick and still a lower bound.
+    # Sizes are rounded down to a few steps, which keeps this quick and errs on the low side.
     steps, which = np.unique(np.log(arrivals.sizes) // np.log(_SIZE_STEP), return_inverse=True)
     sizes = np.ceil(_SIZE_STEP**steps - 1e-9).astype(int).tolist()
     least = [min((profile.latency_ms(b, s) + twin.handover_ms) / b for b in batches) for s in sizes]
@@ -37,14 +37,23 @@ def backlog_ms(
 def could_hold(
     twin: Twin, arrivals: Arrivals, budgets: Mapping[str, int], max_batch: int, replicas: int
 ) -> bool:
-    """False when some burst is too much for any order of service, so that no run is needed."""
+    """False when no order of service could do, so that no run is needed.
+
+    That is so when, between some arrival and some later deadline, more work both arrives and
+    falls due than the replicas can do, even with every tenant's budget spent right there.
+    """
     slos_ms = sorted({twin.promises[slug].slo_ms for slug in budgets})
-    for slo_ms in slos_ms[:1] + slos_ms[1:][-1:]:
-        slugs = {slug for slug in budgets if twin.promises[slug].slo_ms <= slo_ms}
-        own = arrivals.only(slugs)
-        work = work_ms(twin, own, max_batch)
-        spared_ms = sum(budgets[slug] for slug in slugs) * work.max() / replicas
-        if backlog_ms(own.times_ms, work, replicas).max() > (slo_ms + spared_ms) * (1 + 1e-9):
+    for loosest_ms in slos_ms[:1] + slos_ms[1:][-1:]:
+        slugs = {slug for slug in budgets if twin.promises[slug].slo_ms <= loosest_ms}
+        own = arrivals.only(slugs).starting_at(0)
+        work = work_ms(twin, own, max_batch) / replicas
+        own_slos_ms = np.array([twin.promises[s].slo_ms if s in slugs else 0 for s in own.tenants])
+        deadlines_ms = own.times_ms + own_slos_ms[own.owners]
+        order = np.argsort(deadlines_ms)
+        due = np.cumsum(work[order]) - deadlines_ms[order]
+        arrived = np.minimum.accumulate(np.cumsum(work) - work - own.times_ms)
+        excess_ms = due - arrived[np.searchsorted(own.times_ms, deadlines_ms[order], "right") - 1]
+        if excess_ms.max() > sum(budgets[slug] for slug in slugs) * work.max() + 1e-6:
             return False
     return True
 

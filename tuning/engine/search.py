@@ -44,13 +44,23 @@ def nearest_holding(exam: Exam, settings: Sequence[Knobs], now: Knobs, replicas:
         finalists = list(islice((k for k in equals if exam.holds(k, replicas)), _FINALISTS))
         if finalists:
             break
-    if len(finalists) > 1:
-        surge = Replay(exam.twin, exam.busy.arrivals.faster(_SURGE))
-        tails = [worst_tail(surge.run(knobs, replicas), exam.excused) for knobs in finalists]
-        finalists = [
-            k for k, tail in zip(finalists, tails, strict=True) if tail <= _ALIKE * min(tails)
-        ]
-    best = min(finalists, key=wait_ms)
+    if finalists == [now]:
+        return now
+    surge = Replay(exam.twin, exam.busy.arrivals.faster(_SURGE))
+    tails = [worst_tail(surge.run(knobs, replicas), exam.excused) for knobs in finalists]
+    good_tail = _ALIKE * min(tails)
+    best = min(
+        (k for k, tail in zip(finalists, tails, strict=True) if tail <= good_tail), key=wait_ms
+    )
+    doubled = Exam(exam.twin, [exam.busy.arrivals.faster(2)], exam.excused)
+
+    def has_headroom(knobs: Knobs) -> bool:
+        return exam.holds(knobs, replicas) and (
+            doubled.holds(knobs, replicas)
+            or worst_tail(surge.run(knobs, replicas), exam.excused) <= good_tail
+        )
+
+    best = _with_modest_batch(now, best, has_headroom)
     return _without_idle_changes(now, best, lambda knobs: exam.holds(knobs, replicas))
 
 
@@ -70,7 +80,11 @@ def least_late(
     finalists.append(max(settings[: 3 * _FINALISTS], key=lambda knobs: knobs.max_batch))
     scores = [score(knobs) for knobs in finalists]
     best = finalists[scores.index(min(scores))]
-    return _without_idle_changes(now, best, lambda knobs: score(knobs) <= _ALIKE * min(scores))
+
+    def is_as_good(knobs: Knobs) -> bool:
+        return score(knobs) <= _ALIKE * min(scores)
+
+    return _without_idle_changes(now, _with_modest_batch(now, best, is_as_good), is_as_good)
 
 
 def harm(outcome: Outcome, excused: Collection[str] = ()) -> float:
@@ -87,6 +101,15 @@ def worst_tail(outcome: Outcome, excused: Collection[str] = ()) -> float:
     """The highest p99, as a share of its SLO."""
     tallies = ((slug, tally) for slug, tally in outcome.tenants.items() if slug not in excused)
     return max(((t.p99_ms or inf) / outcome.promises[s].slo_ms for s, t in tallies), default=0)
+
+
+def _with_modest_batch(now: Knobs, target: Knobs, will_do: Callable[[Knobs], bool]) -> Knobs:
+    """Raise the batch no further than helps: a limit that no batch would reach proves nothing."""
+    while (smaller := 2 ** ((target.max_batch - 1).bit_length() - 1)) > now.max_batch:
+        if not will_do(modest := replace(target, max_batch=smaller)):
+            break
+        target = modest
+    return target
 
 
 def _without_idle_changes(now: Knobs, target: Knobs, will_do: Callable[[Knobs], bool]) -> Knobs:

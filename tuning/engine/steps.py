@@ -124,8 +124,9 @@ def _is_safe(situation: Situation, forecast: Forecast, now: Knobs, move: Move) -
     if after.min_replicas > after.max_replicas:
         return False
     if move[0] in _COUNTS and move[1] < _value(now, move[0]):
-        is_first = now == situation.knobs
-        if forecast.is_breached(now) or (is_first and situation.is_breached):
+        # A live breach that the twin does not see is one that no earlier step will have cured.
+        is_unseen = situation.is_breached and not forecast.is_breached(situation.knobs)
+        if is_unseen or forecast.is_breached(now):
             return False
     return not forecast.breaks(now, after)
 

@@ -29,6 +29,7 @@ _DEVIATIONS = 3
 _MOSTLY_LATE = 0.5
 _CLEAR_POINTS = 0.15
 _FEWEST_TO_COMPARE = 100
+_BAD_LUCK = 1.03
 _BETTER = 0.9
 _DEARER = 1.1
 _HISTORY_REQUESTS = 30_000
@@ -126,12 +127,11 @@ def _is_clearly_worse(tally: Tally, other: Tally, late_share: float) -> bool:
     chance = _DEVIATIONS * sqrt(max(late_share * (1 - late_share), 0.01) / tally.requests)
     if tally.late_share > WORSE * late_share + chance:
         return True
-    # When most were late already, half as many again cannot be. Then the usual latency decides.
-    if late_share < _MOSTLY_LATE or tally.requests < _FEWEST_TO_COMPARE:
+    # When most were late already, half as many again cannot be.
+    if tally.requests < _FEWEST_TO_COMPARE or tally.late_share < late_share:
         return False
-    is_slower = not tally.p50_ms or tally.p50_ms > WORSE * (other.p50_ms or inf)
-    is_later = tally.late_share > late_share + chance + _CLEAR_POINTS
-    return is_later or (is_slower and tally.late_share >= late_share)
+    is_slower = (tally.p50_ms or inf) > WORSE * (other.p50_ms or inf) and late_share > _MOSTLY_LATE
+    return is_slower or tally.late_share > late_share + chance + _CLEAR_POINTS
 
 
 class _Case:
@@ -159,7 +159,7 @@ class _Case:
         measured, baseline = self.measured, self._baseline
         if not baseline.replicas or measured.replicas <= _DEARER * baseline.replicas:
             return None
-        if harm(measured) < _BETTER * harm(baseline):
+        if self._is_better():
             return None
         if with_change := self._replay_after(self._seen.new):
             # The rise must be the knob's doing, and of no use at the busiest time either.
@@ -179,7 +179,7 @@ class _Case:
 
     def doubt(self) -> str | None:
         seen, measured = self._seen, self.measured
-        if measured.breached and harm(measured) >= _BETTER * harm(self._baseline):
+        if measured.breached and not (self._is_better() or self._is_the_traffic_s_doing()):
             worst = max(measured.breached, key=lambda slug: measured.tenants[slug].late_share)
             return f"{self._on_time(worst)}: neither clearly better nor clearly worse."
         for past in self._history if seen.new != seen.old else ():
@@ -199,11 +199,26 @@ class _Case:
                 key=lambda s: baseline.tenants[s].late_share - measured.tenants[s].late_share,
             )
             return f"{self._on_time(best)}."
+        if measured.breached:
+            return f"{self._on_time(min(measured.breached))}, which is within the twin's error."
         held = f"Every SLO held over {self.requests:,} requests"
         if measured.replicas and measured.replicas * _DEARER < baseline.replicas:
             fewer = counted(measured.replicas, "replica")
             return f"{held}, on {fewer} against {baseline.replicas:.3g} {self._otherwise}."
         return f"{held}."
+
+    def _is_better(self) -> bool:
+        return harm(self.measured) < _BETTER * harm(self._baseline)
+
+    def _is_the_traffic_s_doing(self) -> bool:
+        """The old value would have missed the SLO as badly, and the new one holds on the past."""
+        tenants = self.measured.tenants
+        is_no_worse = all(
+            _BETTER * tenants[slug].late_share <= self._at_worst(slug).late_share
+            for slug in self.measured.breached
+        )
+        pasts = (past.expected(self._seen.new) for past in self._history)
+        return is_no_worse and bool(self._history) and not any(past.breached for past in pasts)
 
     def _is_clear_breach(self, slug: str) -> bool:
         tally, seen = self.measured.tenants[slug], self._seen
@@ -211,11 +226,15 @@ class _Case:
             GROSS_SHARE, 2 * seen.promises[slug].budget
         ):
             return True
-        return tally.late >= FEWEST_LATE and self._has_seen_enough
+        if tally.late < FEWEST_LATE or not self._has_seen_enough:
+            return False
+        # Early on, one burst is a large share. It must have spent the whole observation's budget.
+        to_come = 1 if seen.is_observed else max(1, seen.min_requests / self.requests)
+        return tally.late > seen.promises[slug].allowed_late(round(tally.requests * to_come))
 
     def _is_worse(self, slug: str) -> bool:
         tally, promise = self.measured.tenants[slug], self._seen.promises[slug]
-        other = self._baseline.tenants.get(slug, Tally(0, 0))
+        other = self._at_worst(slug)
         anyway = min(1, other.late_share + self._unexplained(slug))
         if anyway <= promise.budget:
             return tally.late_share > WORSE * anyway
@@ -223,6 +242,12 @@ class _Case:
         if not self._has_seen_enough or harm(self.measured) < harm(self._baseline):
             return False
         return _is_clearly_worse(tally, other, anyway)
+
+    def _at_worst(self, slug: str) -> Tally:
+        tallies = (
+            one.tenants.get(slug, Tally(0, 0)) for one in (self._baseline, self._unlucky_baseline)
+        )
+        return max(tallies, key=lambda tally: tally.late_share)
 
     def _unexplained(self, slug: str) -> float:
         """The share that was late before the change for reasons that the twin does not see."""
@@ -251,6 +276,11 @@ class _Case:
         return self._replayed or self._outcome(self._seen.before)
 
     @cached_property
+    def _unlucky_baseline(self) -> Outcome:
+        """What the old value might have given by chance, as calibration is never exact."""
+        return self._replay_after(self._seen.old, _BAD_LUCK) or self._baseline
+
+    @cached_property
     def _replayed(self) -> Outcome | None:
         return self._replay_after(self._seen.old)
 
@@ -270,14 +300,16 @@ class _Case:
         )
         return [Predictor(twin, part) for part in parts if len(part)]
 
-    def _replay_after(self, knobs: Knobs) -> Outcome | None:
+    def _replay_after(self, knobs: Knobs, slowdown: float = 1) -> Outcome | None:
         seen = self._seen
         period = seen.after
         if self._moves_the_count() or not period.ready:
             # The autoscaler runs too, from the count that the pool had at the change.
             replicas = seen.before.ready[-1][1] if seen.before.ready else seen.before.replicas
             period = replace(period, ready=(), replicas=replicas)
-        return period.replayed(seen.twin, knobs, seen.from_ms) if seen.twin else None
+        return (
+            period.replayed(seen.twin.slower(slowdown), knobs, seen.from_ms) if seen.twin else None
+        )
 
     def _outcome(self, period: Period) -> Outcome:
         promises = self._seen.promises

@@ -20,6 +20,18 @@ _HUMP = {"size": (1, 1e6), "share": (1e-6, 1e6), "spread": (0, 1)}
 _WHOLE = ("seed", "requests", "size")
 
 
+class _Loader(yaml.BaseLoader):
+    """Every value stays text, so that a tenant may be called `no` and a rate may be `1e3`."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> Any:
+        mapping = super().construct_mapping(node, deep)
+        if len(mapping) < len(node.value):
+            raise yaml.MarkedYAMLError(
+                problem="a field is there twice", problem_mark=node.start_mark
+            )
+        return mapping
+
+
 def read_mix(data: bytes, name: str) -> Trace:
     """Draw the arrivals that a mix describes. Raises Invalid."""
     fields = _yaml(decoded(data, name)[0], name)
@@ -41,8 +53,7 @@ def _yaml(text: str, name: str) -> Any:
     if len(text) > _LIMIT_CHARACTERS:
         raise Invalid(f"{name} is longer than {_LIMIT_CHARACTERS:,} characters.")
     try:
-        # Every value stays text, so that a tenant may be called `no` and a rate may be `1e3`.
-        return yaml.load(text, yaml.BaseLoader)
+        return yaml.load(text, _Loader)
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         raise Invalid(f"{name}, line {line}: not valid YAML ({error.problem}).") from None

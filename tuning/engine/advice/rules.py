@@ -128,8 +128,8 @@ def _load_and_slos(facts: Facts) -> Said:
 def _penalty_exceeds_devices(facts: Facts) -> Said:
     own = facts.question.devices[0]
     best = next(layout for layout in facts.layouts if layout.device is own)
-    cured = sorted(facts.now.breached - best.breached)
-    penalty_usd = sum((facts.question.penalties_usd.get(slug, 0) for slug in cured), Decimal(0))
+    cured = sorted((facts.now.breached - best.breached) & set(facts.question.penalties_usd))
+    penalty_usd = sum((facts.question.penalties_usd[slug] for slug in cured), Decimal(0))
     added = best.devices - round(facts.now.replicas)
     if own.usd_per_hour is None or added <= 0:
         return None
@@ -146,16 +146,10 @@ def _cheaper_device(facts: Facts) -> Said:
     if best.device is own or best.breached:
         return None
     present = next(layout for layout in facts.layouts if layout.device is own)
-    other = (
-        f"no number of {own.name} can"
-        if present.breached
-        else f"for less than {present.devices} \N{MULTIPLICATION SIGN} {own.name}"
-    )
-    joint = ", which " if present.breached else " "
-    return (
-        "hardware",
-        f"{best.devices} \N{MULTIPLICATION SIGN} {best.device.name} would hold the SLOs{joint}{other}.",
-    )
+    holds = f"{counted(best.devices, 'device')} of type {best.device.name} would hold the SLOs"
+    if present.breached:
+        return "hardware", f"{holds}, which no number of {own.name} can."
+    return "hardware", f"{holds} for less than {present.devices} of {own.name}."
 
 
 _RULES: dict[str, Callable[[Facts], Said]] = {

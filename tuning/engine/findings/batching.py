@@ -7,7 +7,7 @@ from tuning.engine.findings.summary import Finding, PoolSummary, known
 from tuning.engine.thresholds import Thresholds
 from tuning.engine.words import ms
 
-_SMALLEST_CLUSTER = 0.1
+_SMALLEST_CLUSTER = 0.05
 # Two humps explain more of the variance than this. One normal hump gives 0.64, a flat spread 0.75.
 _SEPARATION = 0.8
 

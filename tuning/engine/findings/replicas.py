@@ -50,7 +50,8 @@ def cold_replicas(pool: PoolSummary, rules: Thresholds) -> Finding | None:
         return None
     return Finding(
         name="cold-replicas",
-        summary=f"{counted(pool.replicas_now, 'replica')} are {utilization:.0%} busy between bursts.",
+        summary=f"{counted(pool.replicas_now, 'replica')} are {utilization:.0%} "
+        "busy between bursts.",
         move="Remove a replica.",
         evidence={"quiet_utilization": utilization, "replicas": pool.replicas_now},
         plot=plots.over_time(

@@ -1,0 +1,155 @@
+from dataclasses import replace
+
+import pytest
+
+from tests.tuning.engine.pools import live_twin, poisson
+from tuning.engine.arrivals import Arrivals
+from tuning.engine.outcome import Tally
+from tuning.engine.replay import Replay
+from tuning.engine.verdicts import Decision, Observation, Period, guard, judge
+from workers.scheduling.knobs import Knobs
+
+TWIN = live_twin(a=100)
+GOOD = Knobs(max_replicas=1, policy="fifo")
+UNBATCHED = replace(GOOD, max_batch=1)
+
+
+def period(knobs, arrivals):
+    real = Replay(replace(TWIN, seed=1), arrivals).run(knobs, knobs.min_replicas)
+    return Period(real.tenants, knobs.min_replicas, arrivals)
+
+
+def observed(old, new, rate=300, rate_before=None, seconds=6, **more):
+    before = period(old, poisson(6, 1, a=rate_before or rate))
+    fields = {"twin": TWIN, "min_requests": 1000, "is_observed": True} | more
+    return Observation(
+        TWIN.promises, old, new, before, period(new, poisson(seconds, 2, a=rate)), **fields
+    )
+
+
+def decision(*args, **kwargs):
+    return judge(observed(*args, **kwargs)).decision
+
+
+def with_late(observation, requests, late, before_late=0):
+    after = replace(observation.after, tenants={"a": Tally(requests, late, 30, 120)})
+    before = replace(observation.before, tenants={"a": Tally(1800, before_late, 30, 120)})
+    return replace(observation, after=after, before=before)
+
+
+def test_a_harmless_change_is_kept_once_it_has_been_observed():
+    new = replace(GOOD, max_batch=32)
+    assert decision(GOOD, new, is_observed=False) == Decision.WAIT
+    assert decision(GOOD, new) == Decision.KEEP
+
+
+def test_a_harmful_change_is_rolled_back_with_the_replay_beside_it():
+    verdict = judge(
+        observed(GOOD, replace(GOOD, max_batch=64, batch_timeout_ms=85), is_observed=False)
+    )
+    assert verdict.decision == Decision.ROLL_BACK
+    assert verdict.reason.endswith("against 100% on a replay with the old value.")
+    assert verdict.replayed.tenants["a"].late == 0
+
+
+def test_a_gross_breach_is_rolled_back_within_a_hundred_requests():
+    assert decision(GOOD, UNBATCHED, seconds=0.3, is_observed=False) == Decision.ROLL_BACK
+
+
+@pytest.mark.parametrize(
+    ("requests", "late", "expected"),
+    [(500, 15, Decision.WAIT), (1000, 30, Decision.ROLL_BACK), (1000, 10, Decision.KEEP)],
+)
+def test_a_mild_breach_takes_a_thousand_requests_and_more_than_the_budget(requests, late, expected):
+    assert (
+        judge(with_late(observed(GOOD, replace(GOOD, max_batch=32)), requests, late)).decision
+        == expected
+    )
+
+
+def test_a_surge_is_not_blamed_on_the_knob():
+    new = replace(GOOD, batch_timeout_ms=10)
+    seen = observed(GOOD, new, rate=750, rate_before=300, is_out_of_time=True)
+    assert seen.after.tenants["a"].late_share > 0.1
+    assert judge(seen).decision == Decision.INCONCLUSIVE
+
+
+def test_lateness_that_the_twin_could_not_explain_before_is_not_blamed_on_the_knob():
+    seen = observed(GOOD, replace(GOOD, max_batch=32))
+    assert guard(with_late(seen, 1800, 60, before_late=55)) is None
+    assert guard(with_late(seen, 1800, 600, before_late=55)).decision == Decision.ROLL_BACK
+
+
+def test_no_traffic_is_inconclusive_and_never_kept():
+    seen = replace(observed(GOOD, replace(GOOD, max_batch=32)), after=Period())
+    assert judge(seen).decision == Decision.WAIT
+    assert judge(replace(seen, is_out_of_time=True)).decision == Decision.INCONCLUSIVE
+
+
+def test_a_quiet_hour_does_not_prove_a_change_that_fails_on_the_history():
+    smaller = replace(GOOD, max_batch=4)
+    assert decision(GOOD, smaller, rate=200) == Decision.KEEP
+    verdict = judge(
+        observed(GOOD, smaller, rate=200, history=[poisson(4, a=500)], is_out_of_time=True)
+    )
+    assert verdict.decision == Decision.INCONCLUSIVE
+    assert "earlier traffic" in verdict.reason
+
+
+def test_a_step_that_cures_a_breach_is_kept():
+    verdict = judge(observed(UNBATCHED, GOOD))
+    assert verdict.decision == Decision.KEEP
+    assert verdict.reason.startswith("a was 100% on time")
+
+
+def test_in_a_breach_a_better_step_is_kept_and_a_clearly_worse_one_rolled_back():
+    better = replace(GOOD, max_batch=4)
+    assert observed(UNBATCHED, better, rate=330).after.tenants["a"].late_share > 0.01
+    assert decision(UNBATCHED, better, rate=330) == Decision.KEEP
+    assert decision(better, UNBATCHED, rate=330) == Decision.ROLL_BACK
+
+
+def test_a_few_late_requests_do_not_undo_a_step_in_a_pool_that_was_overloaded():
+    seen = observed(UNBATCHED, GOOD, seconds=1, is_observed=False)
+    assert judge(with_late(seen, 21, 21)).decision == Decision.WAIT
+
+
+def test_the_old_knobs_keep_their_backlog_in_the_replay():
+    seen = observed(UNBATCHED, GOOD, seconds=0.1, is_observed=False)
+    warm = Arrivals.merged([poisson(3, a=300), seen.after.arrivals.starting_at(3000)])
+    seen = replace(with_late(seen, 30, 25), from_ms=3000)
+    assert guard(replace(seen, after=replace(seen.after, arrivals=warm))) is None
+
+
+def test_a_rise_in_cost_that_bought_nothing_is_rolled_back():
+    old, dearer = replace(GOOD, max_replicas=3), replace(GOOD, min_replicas=3, max_replicas=3)
+    verdict = judge(observed(old, dearer))
+    assert verdict.decision == Decision.ROLL_BACK
+    assert "3 replicas against 1" in verdict.reason
+
+
+def test_a_rise_in_cost_is_kept_when_it_cures_a_breach_now_or_at_the_busiest_time():
+    dearer = replace(GOOD, min_replicas=2, max_replicas=2)
+    assert decision(GOOD, dearer, rate=800) == Decision.KEEP
+    assert decision(GOOD, dearer, history=[poisson(3, a=800)]) == Decision.KEEP
+
+
+def test_without_a_trusted_twin_the_time_before_is_the_measure_and_the_verdict_says_so():
+    cure, harm = (
+        judge(observed(UNBATCHED, GOOD, twin=None)),
+        judge(observed(GOOD, UNBATCHED, twin=None)),
+    )
+    assert (cure.decision, harm.decision) == (Decision.KEEP, Decision.ROLL_BACK)
+    assert "compares with the time before" in cure.reason
+    assert cure.replayed is None
+
+
+def test_an_early_burst_must_spend_the_budget_of_the_whole_observation():
+    seen = observed(GOOD, replace(GOOD, max_batch=32), min_requests=10_000, is_observed=False)
+    assert judge(with_late(seen, 1000, 30)).decision == Decision.WAIT
+    assert judge(with_late(seen, 4000, 120)).decision == Decision.ROLL_BACK
+
+
+def test_a_change_that_holds_on_the_history_is_kept_through_a_surge_that_it_did_not_worsen():
+    seen = observed(GOOD, replace(GOOD, batch_timeout_ms=10), rate=750, rate_before=300)
+    assert judge(replace(seen, history=[seen.before.arrivals])).decision == Decision.KEEP
