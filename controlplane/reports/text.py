@@ -73,8 +73,8 @@ def advice_text(advice: Advice) -> str:
         sections.append([f"Breakpoint: {advice['breakpoint']['summary']}"])
     if advice["rules"]:
         rules = [
-            f"  {'agrees ' if rule['agrees'] else 'differs'}  {rule['points_to']:<11}  {rule['evidence']}"
-            for rule in advice["rules"]
+            f"  {'agrees ' if r['agrees'] else 'differs'}  {r['points_to']:<11}  {r['evidence']}"
+            for r in advice["rules"]
         ]
         sections.append(["Rules of thumb, beside the twin:", *rules])
     sections.append(advice["notes"])

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from controlplane.management import base
+from controlplane.reports.html import advice_html
 from controlplane.reports.text import advice_text
 from tenants.errors import Invalid
 from tuning.engine.advice import Device, Question, advise
@@ -14,7 +15,7 @@ from tuning.engine.thresholds import Thresholds
 from tuning.files.arguments import named, named_file, number, positive
 from tuning.files.inputs import MOST_REPLICAS, Inputs, add_input_arguments, by_name, inputs_from
 from tuning.files.profiles import read_profile
-from tuning.files.text import read_bytes
+from tuning.files.text import read_bytes, write_bytes
 
 _USD = number(0, 1e9)
 _PLANNED_REQUESTS = 500_000
@@ -70,11 +71,16 @@ class Command(base.Command):
             action="store_true",
             help="skip the comparison, which takes most of the time",
         )
+        add("--html", metavar="FILE", help="also write the answer, with charts, as one file")
 
     def handle(self, **options: Any) -> None:
+        if options["html"] and not Path(options["html"]).expanduser().parent.is_dir():
+            raise Invalid(f"{options['html']} cannot be written: its folder does not exist.")
         inputs = inputs_from(options)
         advice = advise(_question(inputs, options), compare=not options["plan_only"])
         advice["notes"] += inputs.notes
+        if options["html"]:
+            write_bytes(options["html"], advice_html(advice).encode())
         self.stdout.write(json.dumps(advice) if options["json"] else advice_text(advice))
 
 
