@@ -68,10 +68,9 @@ def _run_all(stack: Stack, seconds: float) -> list[Run]:
             if live[knob] != value:
                 stack.wait_state(stack.change("embed", knob, value), "observing", "kept")
         runs.append(_run(stack, load * unbatched_per_s, seconds, seed))
+        cost = runs[-1].cost_error
         errors = ", ".join(f"{error:+.0%}" for error in runs[-1].p99_errors)
-        tell(
-            f"{knobs} at {load * unbatched_per_s:.0f}/s: p99 {errors}, cost {runs[-1].cost_error:+.1%}"
-        )
+        tell(f"{knobs} at {load * unbatched_per_s:.0f}/s: p99 {errors}, cost {cost:+.1%}")
     return runs
 
 

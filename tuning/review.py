@@ -11,6 +11,7 @@ from tuning.engine.findings import find
 from tuning.engine.planner import plan
 from tuning.engine.sizing import replicas_by_replay
 from tuning.engine.thresholds import checked_thresholds
+from tuning.engine.words import listed
 from tuning.models import Mode, Tuner, TuningSettings
 from tuning.states import ACTIVE
 from tuning.summarizing import summarize
@@ -54,6 +55,10 @@ def _why_not_plan(survey: Survey) -> str | None:
     if active := survey.pool.changes.filter(state__in=ACTIVE).first():
         return (
             f"Change {active.pk} is {words(active.state)}. The tuner plans again after its verdict."
+        )
+    if not survey.pool.is_managed and (drift := survey.pool.attachment.drift):
+        return (
+            f"Someone else changed {listed(drift)}. Accept that or go back, and planning resumes."
         )
     if timezone.now() - survey.end > STALE_AFTER:
         return (

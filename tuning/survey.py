@@ -68,14 +68,13 @@ class Survey:
         if not self.checked:
             return None
         status = PoolStatus.objects.filter(pool=self.pool).first()
-        drifted = () if self.pool.is_managed else self.pool.attachment.drift
         devices = self._devices()
         return Situation(
             twin=self.checked.twin,
             knobs=self.knobs,
             arrivals=self.arrivals,
             history=[stretch for stretch in self.past.extremes() if self._is_older(stretch)],
-            movable=[knob for knob in self.target.tunable() if knob not in drifted],
+            movable=self.target.tunable(),
             refused=self._refused(),
             is_breached=bool(self.past.outcome(self.live).breached),
             most_replicas=self._most_replicas(devices),

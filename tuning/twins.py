@@ -56,6 +56,9 @@ def steady_since(
     """
     changes = pool.changes.filter(applied_at__lt=before.applied_at) if before else pool.changes
     times = changes.aggregate(Max("applied_at"), Max("observed_from"), Max("rolled_back_at"))
+    drifted = None if pool.is_managed else pool.attachment.drifted_at
+    if drifted and not (before and drifted > end):
+        times["drifted"] = drifted
     moved = [at + settling_time(pool) for at in times.values() if at]
     began = window_start(pool.created_at) if pool.is_managed else pool.attachment.read_from
     return min(next_window_start(max([end - longest, began, *moved])), end)
