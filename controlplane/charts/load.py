@@ -10,7 +10,7 @@ from workers.history import Load, Series, Traffic
 
 
 def latency_panel(
-    shown: Mapping[Tenant, Series[Traffic]], whole: Series[Traffic], rest_name: str, title: str = ""
+    shown: Mapping[Tenant, Series[Traffic]], whole: Series[Traffic], rest_name: str
 ) -> Panel:
     """The p99 and the SLO of each tenant shown, and the p99 of the pool's other requests."""
     traces: list[Trace] = []
@@ -22,7 +22,8 @@ def latency_panel(
     steps = zip(whole.points, *(series.points for series in shown.values()), strict=False)
     if any(rest := [_rest(*step) for step in steps]):
         traces.append(_p99_line(rest_name, rest, colours.QUIET))
-    return Panel("ms", traces, title)
+    is_mean = any(point.untimed and not point.latency_ms for point in whole.points if point)
+    return Panel("ms", traces, f"{'Mean' if is_mean else 'p99'} latency (dashed: the SLO)")
 
 
 def serving_chart(timeline: Timeline, load: Series[Load], latency: Panel) -> Chart:

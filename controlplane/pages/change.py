@@ -1,5 +1,6 @@
 """One change: should I approve it, and did it work?"""
 
+from dataclasses import replace
 from datetime import timedelta
 from typing import Any
 
@@ -9,7 +10,7 @@ from django.utils import timezone
 
 from controlplane.charts.load import latency_panel
 from controlplane.pages.access import actor_of, page
-from controlplane.pages.comparison import compared
+from controlplane.pages.comparison import compared, is_mean_only
 from controlplane.pages.findings import with_charts
 from controlplane.pages.freshness import price_note
 from controlplane.pages.layout import paged, show
@@ -47,9 +48,8 @@ def detail(request: HttpRequest, number: int) -> HttpResponse:
         "columns": [{"label": label, "figures": figures} for label, figures in columns.values()],
         "rows": paged(request, compared({name: figures for name, (_, figures) in columns.items()})),
         "price_note": price_note([change.pool]),
-        "chart": traffic.timeline.chart(
-            "latency", "p99 latency by tenant", latency, note="A dashed line is the tenant's SLO."
-        ),
+        "chart": traffic.timeline.chart("latency", latency.title, replace(latency, title="")),
+        "is_mean_only": is_mean_only(change.before),
         "findings": with_charts(change.evidence, change.pool),
         "next_steps": [action(s["knob"], s["from"], s["to"]) for s in change.next_steps],
         "history": history,

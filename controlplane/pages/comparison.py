@@ -74,3 +74,9 @@ def compared(columns: Mapping[str, Figures | None]) -> list[Row]:
     ]
     rank = {"bad": 0, "warn": 1}
     return sorted(rows, key=lambda row: (rank.get((row.effect or ("", ""))[1], 2), -row.strain))
+
+
+def is_mean_only(figures: Figures | None) -> bool:
+    """Whether they come from a server that gives no percentiles."""
+    tenants = figures["tenants"].values() if figures else ()
+    return any(one["p99_ms"] is None and one.get("mean_ms") for one in tenants)

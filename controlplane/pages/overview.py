@@ -1,125 +1,120 @@
 """The first page: does anything need me?"""
 
 from collections.abc import Sequence
-from datetime import timedelta
 from typing import Any
 
 from django.db.models import Count, Max, Q, QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect
-from django.utils import timezone
 
+from controlplane.alerts.listing import visible_alerts
 from controlplane.charts.figure import Chart
 from controlplane.charts.spend import stacked_chart
 from controlplane.charts.timeline import Timeline
 from controlplane.charts.traffic import strain_chart
+from controlplane.models import Alert
 from controlplane.pages.access import actor_of, page
-from controlplane.pages.budget import budget_sentence, budget_tone
+from controlplane.pages.attention import Attention
+from controlplane.pages.budget import budget_tone
 from controlplane.pages.changes import waiting_proposals
 from controlplane.pages.freshness import estimate_note, price_note, stale_pools, staleness
 from controlplane.pages.health import Health, health_of, worst_first
-from controlplane.pages.layout import (
-    TENANTS_PER_PAGE,
-    Answer,
-    counted,
-    listed,
-    paged,
-    searched,
-    show,
-)
+from controlplane.pages.layout import TENANTS_PER_PAGE, paged, searched, show
 from controlplane.pages.marks import marks_of
 from controlplane.pages.period import Period, period_of
 from controlplane.pages.pool_traffic import TENANTS_CHARTED
-from controlplane.templatetags.figures import age
-from tenants.access import Role
+from tenants.access import Actor, Role
 from tenants.models import Tenant
 from tenants.scopes import visible_tenants
 from tuning.models import Change
 from tuning.states import ACTIVE
 from workers.billing.costs import cost_series
-from workers.billing.outlook import Outlook, installation_outlook
-from workers.history import tenant_series, tenant_totals
+from workers.billing.outlook import installation_outlook
+from workers.history import Traffic, tenant_series, tenant_totals
 from workers.models import Pool
 
-_STANDINGS_FRESH = timedelta(minutes=2)
 _BURNING = Q(standing__burn_rate__gt=1)
 _OVER_CAP = Q(standing__cap_used__gte=1) | Q(standing__cap_reached_at__isnull=False)
+_OTHER_ALERTS = (Alert.Kind.ROLLBACK, Alert.Kind.CHANGE, Alert.Kind.DRIFT)
 
 
 @page(Role.TENANT)
 def overview(request: HttpRequest) -> HttpResponse:
-    if not actor_of(request).may(Role.VIEWER):
-        return redirect("tenant", get_object_or_404(visible_tenants(actor_of(request))).slug)
+    actor = actor_of(request)
+    if not actor.may(Role.VIEWER):
+        return redirect("tenant", get_object_or_404(visible_tenants(actor)).slug)
     period, pools = period_of(request), list(Pool.objects.filter(archived_at=None))
-    in_use, stale = Tenant.objects.filter(archived_at=None), stale_pools(pools)
-    counts = _counts(in_use)
     rows = paged(request, worst_first(_tenants_listed(request)), TENANTS_PER_PAGE)
-    burning = worst_first(in_use.filter(_BURNING)).order_by("-standing__burn_rate")
-    healths = health_of({*rows, *burning[:TENANTS_PER_PAGE]}, stale)
-    missing = [tenant for tenant, health in healths.items() if health == Health.MISSING]
-    unseen = counts["burning"] - sum(
-        (t.standing.burn_rate or 0) > 1 for t in healths if not t.archived_at
-    )
-    outlook, waiting = installation_outlook(), waiting_proposals()
-    counts |= {"missing": len(missing) + max(unseen, 0), "waiting": waiting.count()}
+    totals = tenant_totals(period.start, period.end, tenants=rows)
+    attention = _attention(actor, pools, list(rows), totals)
     context = {
-        "answer": _answer(counts, healths, outlook, staleness(stale) or _lag(counts)),
+        "attention": attention,
+        "answer": attention.answer,
         "period": period,
         "refresh_s": period.refresh_s,
-        "counts": counts,
-        "outlook": outlook,
-        "budget_tone": budget_tone(outlook),
+        "outlook": attention.outlook,
+        "budget_tone": budget_tone(attention.outlook),
         "price_note": price_note(pools),
-        "waiting": waiting[:5],
+        "estimate_note": estimate_note(*totals.values()),
+        "waiting": waiting_proposals()[:5],
         "active": Change.objects.filter(state__in=ACTIVE).only("summary", "state")[:5],
         "rows": rows,
-        "charts": _charts(in_use, period),
+        "table": [_row(one, attention.healths[one], totals.get(one.pk)) for one in rows],
+        "charts": _charts(period),
     }
-    return show(request, "overview", context | _table(rows, healths, period))
+    return show(request, "overview", context)
 
 
-def _counts(tenants: QuerySet[Tenant]) -> dict[str, Any]:
-    return tenants.aggregate(
-        tenants=Count("pk"),
-        burning=Count("pk", filter=_BURNING),
-        served=Count("standing__burn_rate"),
-        over_cap=Count("pk", filter=_OVER_CAP),
-        computed_at=Max("standing__computed_at"),
-    )
+def _in_use() -> QuerySet[Tenant]:
+    return Tenant.objects.filter(archived_at=None)
 
 
 def _tenants_listed(request: HttpRequest) -> QuerySet[Tenant]:
     """A search also finds archived tenants."""
     if text := searched(request):
         return Tenant.objects.filter(Q(slug__icontains=text) | Q(name__icontains=text))
-    return Tenant.objects.filter(archived_at=None)
+    return _in_use()
 
 
-def _table(
-    tenants: Sequence[Tenant], healths: dict[Tenant, Health], period: Period
-) -> dict[str, Any]:
-    totals, table = tenant_totals(period.start, period.end, tenants=tenants), []
-    for tenant in tenants:
-        traffic = totals.get(tenant.pk)
-        latency_ms = traffic.latency.percentile(tenant.slo_percentile) if traffic else None
-        of_slo = None if latency_ms is None else latency_ms / tenant.slo_latency_ms
-        table.append(
-            {
-                "tenant": tenant,
-                "health": healths[tenant].given(traffic),
-                "traffic": traffic,
-                "of_slo": of_slo,
-            }
-        )
-    return {"table": table, "estimate_note": estimate_note(*totals.values())}
+def _attention(
+    actor: Actor, pools: list[Pool], shown: Sequence[Tenant], totals: dict[int, Traffic]
+) -> Attention:
+    stale = stale_pools(pools)
+    burning = _in_use().filter(_BURNING).select_related("standing").order_by("-standing__burn_rate")
+    healths = health_of({*shown, *burning[:TENANTS_PER_PAGE]}, stale)
+    down = Pool.objects.filter(archived_at=None, target="managed", status__ready_replicas=0)
+    alerts = visible_alerts(actor).filter(ended_at=None, kind__in=_OTHER_ALERTS, state="firing")
+    counts = _in_use().aggregate(
+        tenants=Count("pk"),
+        served=Count("standing__burn_rate"),
+        burning=Count("pk", filter=_BURNING),
+        over_budget=Count("pk", filter=Q(standing__budget_left__lt=0)),
+        over_cap=Count("pk", filter=_OVER_CAP),
+        computed_at=Max("standing__computed_at"),
+    )
+    return Attention(
+        **counts,
+        healths={tenant: health.given(totals.get(tenant.pk)) for tenant, health in healths.items()},
+        staleness=staleness(stale),
+        pools_down=[pool.slug for pool in down if pool not in stale],
+        alerts=[alert.title for alert in alerts[:2]],
+        proposals=waiting_proposals().count(),
+        outlook=installation_outlook(),
+    )
 
 
-def _charts(tenants: QuerySet[Tenant], period: Period) -> list[Chart]:
+def _row(tenant: Tenant, health: Health, traffic: Traffic | None) -> dict[str, Any]:
+    latency_ms = traffic.latency.percentile(tenant.slo_percentile) if traffic else None
+    of_slo = None if latency_ms is None else latency_ms / tenant.slo_latency_ms
+    return {"tenant": tenant, "health": health, "traffic": traffic, "of_slo": of_slo}
+
+
+def _charts(period: Period) -> list[Chart]:
     start, end, marks = period.start, period.end, marks_of(period.start, period.end)
-    worst = list(worst_first(tenants)[:TENANTS_CHARTED])
+    worst = list(worst_first(_in_use())[:TENANTS_CHARTED])
     if not worst:
         return []
-    dearest = list(tenants.order_by("-standing__spend_usd", "slug")[:TENANTS_CHARTED])
+    dearest = list(_in_use().order_by("-standing__spend_usd", "slug")[:TENANTS_CHARTED])
     traffic, spend = tenant_series(start, end, worst), cost_series(start, end, tenants=dearest)
     return [
         strain_chart(
@@ -128,65 +123,3 @@ def _charts(tenants: QuerySet[Tenant], period: Period) -> list[Chart]:
         ),
         stacked_chart(Timeline(start, end, spend.total.times, marks), spend, dearest),
     ]
-
-
-def _lag(counts: dict[str, Any]) -> str:
-    at = counts["computed_at"]
-    if at and timezone.now() - at > _STANDINGS_FRESH:
-        return f"Error budgets and spend by tenant were last worked out {age(at)} ago."
-    return ""
-
-
-def _answer(
-    counts: dict[str, Any], healths: dict[Tenant, Health], outlook: Outlook, stale: str
-) -> Answer:
-    """The most urgent matter is the headline, and the others follow it."""
-    if not counts["tenants"]:
-        return Answer(
-            "quiet",
-            "Nothing is set up yet.",
-            "Batchwright needs a tenant, and a pool that serves it.",
-        )
-    missing, recovered = (
-        sorted(t.name for t in healths if healths[t] == h)
-        for h in (Health.MISSING, Health.RECOVERED)
-    )
-    budget, tone = budget_sentence(outlook), budget_tone(outlook)
-    matters = [
-        ("bad", _missing_sentence(missing, counts["missing"])),
-        ("warn", stale),
-        (tone, budget if tone != "good" else ""),
-        (
-            "info",
-            counts["waiting"]
-            and f"{counted(counts['waiting'], 'proposal waits', 'proposals wait')} for approval.",
-        ),
-        (
-            "warn",
-            counts["over_cap"]
-            and f"The forecast passes the cap of {counted(counts['over_cap'], 'tenant')}.",
-        ),
-    ]
-    is_served = counts["served"] or Health.HOLDING in healths.values()
-    calm = (
-        ("good", "No. Every tenant with traffic holds its SLO.")
-        if is_served
-        else ("quiet", "No SLO has had a request to judge in the last hour.")
-    )
-    (first_tone, headline), *rest = [matter for matter in matters if matter[1]] or [calm]
-    details = [text for _, text in rest]
-    if recovered:
-        details.append(
-            f"{listed(recovered)} missed the SLO within the last hour, but not in the last minute."
-        )
-    return Answer(first_tone, headline, " ".join([*details, budget if tone == "good" else ""]))
-
-
-def _missing_sentence(names: list[str], count: int) -> str:
-    if not count:
-        return ""
-    if count > 3 or count > len(names):
-        among = f", among them {listed(names[:3])}" if names else ""
-        many = counted(count, "tenant is missing its SLO", "tenants are missing their SLOs")
-        return f"{many}{among}."
-    return f"{listed(names)} {'is missing its SLO' if count == 1 else 'are missing their SLOs'}."

@@ -67,9 +67,7 @@ def detail(request: HttpRequest, slug: str) -> HttpResponse:
 def _figures(pool: Pool, period: Period) -> dict[str, Any]:
     traffic, load = traffic_of(pool, period), pool_series(period.start, period.end, pool)
     timeline, total, now = traffic.timeline, Load.of(*filter(None, load.points)), timezone.now()
-    latency = charts.latency_panel(
-        traffic.shown, traffic.whole, traffic.rest_name, "p99 latency (dashed: the SLO)"
-    )
+    latency = charts.latency_panel(traffic.shown, traffic.whole, traffic.rest_name)
     smaller = (
         charts.formation_chart,
         charts.fill_chart,

@@ -6,6 +6,7 @@ from datetime import timedelta
 from decimal import Decimal
 
 import pytest
+from django.db.models import F
 from django.utils import timezone
 
 from controlplane.alerts.watching import watch
@@ -18,7 +19,7 @@ from tuning.changes import approve
 from tuning.models import Change
 from workers.billing.standings import refresh_standings
 from workers.history import SloCount
-from workers.models import Host, PoolWindow, Price, Replica, Standing, TenantWindow
+from workers.models import Host, PoolStatus, PoolWindow, Price, Replica, Standing, TenantWindow
 
 pytestmark = pytest.mark.django_db
 
@@ -35,11 +36,27 @@ def test_the_overview_names_who_misses_and_lists_them_first(viewer):
     assert page.index("chat Missing") < page.index("Search Corp Holding")
 
 
+def test_the_overview_tells_of_a_pool_with_no_ready_replica(site, viewer):
+    counts = {"live_revision": 1, "wanted_replicas": 1, "ready_replicas": 0, "queue_depth": 0}
+    PoolStatus.objects.create(pool=site.pool, reported_at=timezone.now(), **counts)
+    assert "No replica of embed is ready." in text(viewer.get("/"))
+
+
+def test_a_server_that_gives_only_a_mean_is_neither_healthy_nor_idle(site, viewer):
+    TenantWindow.objects.update(
+        on_time=0, latency_ms={}, untimed=F("answered"), untimed_us=F("answered") * 250_000
+    )
+    refresh_standings(timezone.now())
+    page = text(viewer.get("/"))
+    assert "chat Cannot be judged mean 250 ms / 100 ms" in page and "3 cannot be judged" in page
+    assert "chat (mean)" in traces(viewer.get("/pools/embed/"), "serving")
+
+
 def test_the_overview_is_calm_when_every_slo_holds(site, viewer):
     TenantWindow.objects.filter(tenant=site.chat).delete()
     Change.objects.all().delete()
     refresh_standings(timezone.now())
-    assert "Every tenant with traffic holds its SLO." in text(viewer.get("/"))
+    assert "Every tenant with traffic holds its SLO now." in text(viewer.get("/"))
 
 
 @pytest.mark.parametrize(
