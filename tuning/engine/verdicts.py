@@ -27,7 +27,7 @@ GROSS_LATE = 20
 GROSS_SHARE = 0.25
 _DEVIATIONS = 3
 _MOSTLY_LATE = 0.5
-_CLEAR_POINTS = 0.15
+_CLEAR_POINTS = 0.1
 _FEWEST_TO_COMPARE = 100
 _BAD_LUCK = 1.03
 _BETTER = 0.9
@@ -235,7 +235,7 @@ class _Case:
     def _is_worse(self, slug: str) -> bool:
         tally, promise = self.measured.tenants[slug], self._seen.promises[slug]
         other = self._at_worst(slug)
-        anyway = min(1, other.late_share + self._unexplained(slug))
+        anyway = self._late_anyway(slug, other.late_share)
         if anyway <= promise.budget:
             return tally.late_share > WORSE * anyway
         # It was in breach anyway. That gives no cause for haste, and it may lose if the pool gains.
@@ -249,14 +249,13 @@ class _Case:
         )
         return max(tallies, key=lambda tally: tally.late_share)
 
-    def _unexplained(self, slug: str) -> float:
-        """The share that was late before the change for reasons that the twin does not see."""
+    def _late_anyway(self, slug: str, replayed_share: float) -> float:
+        """Lateness from before the change that the twin does not explain is not the change's."""
         before = self._seen.before.tenants.get(slug)
-        if not before or not before.late or self._replayed is None or self._replayed_before is None:
-            return 0
-        return max(
-            0, before.late_share - self._replayed_before.tenants.get(slug, before).late_share
-        )
+        if not before or before.late_share <= replayed_share or not self._replayed_before:
+            return replayed_share
+        explained = self._replayed_before.tenants.get(slug, before).late_share
+        return min(replayed_share + max(0, before.late_share - explained), before.late_share)
 
     def _moves_the_count(self) -> bool:
         return not set(differences(self._seen.old, self._seen.new)) <= _NOT_SCALING

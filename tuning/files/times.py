@@ -11,7 +11,13 @@ from dateutil import parser
 from tuning.files.numbers import numbers
 from tuning.files.table import Column, plain
 
-UNITS = {"s": "seconds", "ms": "milliseconds", "us": "microseconds", "ns": "nanoseconds"}
+UNITS = {
+    "s": "seconds",
+    "ms": "milliseconds",
+    "us": "microseconds",
+    "ns": "nanoseconds",
+    "days": "spreadsheet days",
+}
 DATE_ORDERS = ("day-first", "month-first")
 # How a header's ending names its unit.
 UNIT_ENDINGS = {
@@ -34,7 +40,8 @@ _UNIT_BY_HEADER = {
 }
 HEADERS = (*_STEMS[:-1], "timestamp_utc", "time_utc", *_UNIT_BY_HEADER, "date")
 
-_NS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1}
+_NS = {"s": 10**9, "ms": 10**6, "us": 10**3, "ns": 1, "days": 86_400 * 10**9}
+_SPREADSHEET_1970, _SPREADSHEET_2020, _SPREADSHEET_2035 = 25_569, 43_831, 49_310
 _EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 _YEAR_2000_S, _YEAR_2100_S = 946_684_800, 4_102_444_800
 _NUMBER = re.compile(r"[-+\N{MINUS SIGN}]?[\d.,\s']+([eE][-+]?\d+)?")
@@ -57,15 +64,21 @@ def times_ns(column: Column, spelling: Spelling) -> tuple[list[int], str]:
     ):
         values = numbers(column)
         unit = spelling.time_unit or _unit(column, values)
-        if (latest := max(values, key=abs)) and abs(latest) * _NS[unit] > _YEAR_2100_S * 10**9:
+        if (latest := max(values, key=abs)) and abs(latest) * _NS[unit] > 2 * _YEAR_2100_S * 10**9:
             raise column.fault(values.index(latest), f"is too large to be in {UNITS[unit]}.")
-        return [round(value * _NS[unit]) for value in values], UNITS[unit]
+        origin = _SPREADSHEET_1970 if unit == "days" else 0
+        return [round((value - origin) * _NS[unit]) for value in values], UNITS[unit]
     return _dates_ns(column, spelling.date_order)
 
 
 def _unit(column: Column, values: list[Decimal]) -> str:
     low, high = min(values), max(values)
-    for unit, ns in _NS.items():
+    is_like_days = _SPREADSHEET_2020 <= low <= high <= min(low + 366, _SPREADSHEET_2035)
+    if is_like_days and low != round(low, 4) and not _named_unit(column.header):
+        problem = "may be seconds or a spreadsheet's date. Say which with --time-unit s|days."
+        raise column.fault(values.index(low), problem)
+    for unit in UNIT_ENDINGS:
+        ns = _NS[unit]
         if low * ns >= _YEAR_2000_S * 10**9 and high * ns <= _YEAR_2100_S * 10**9:
             # An epoch time's size gives its unit away, unless the header says otherwise.
             return _named_unit(column.header) or unit

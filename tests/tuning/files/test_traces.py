@@ -41,7 +41,8 @@ SAME = {
     "semicolons and decimal commas": CLEAN.replace(",", ";").replace(".", ","),
     "title and empty rows": "Requests, March\n\n" + CLEAN.replace("\n1.5", "\n,,\n \n1.5"),
     "two files joined": CLEAN.replace("2.75", "timestamp,tenant,size\n2.75"),
-    "other names and order": 'Input Tokens,x, CUSTOMER_ID ,Arrival Time\n8,,chat,2.75\n12,,chat,.25\n"1,300",,search,1.5',
+    "other names and order": "Input Tokens,x, CUSTOMER_ID ,Arrival Time\n"
+    '8,,chat,2.75\n12,,chat,.25\n"1,300",,search,1.5',
     "epoch seconds": timed("174000000{}"),
     "epoch milliseconds": timed("174000000{}", MILLISECONDS),
     "epoch microseconds": timed("174000000{}000", MILLISECONDS),
@@ -94,6 +95,14 @@ def test_numbers_of_no_clear_unit_need_a_flag():
     with pytest.raises(Invalid, match="--time-unit"):
         read(data)
     assert read(data, spelling=Spelling("ns")).arrivals.span_ms == 1
+
+
+def test_what_may_be_a_spreadsheet_s_dates_needs_a_flag():
+    data = "timestamp,tenant\n45376.03125,a\n45376.53125,a"
+    with pytest.raises(Invalid, match="spreadsheet's date"):
+        read(data)
+    trace = read(data, spelling=Spelling("days"))
+    assert (trace.first_s, trace.arrivals.span_ms) == (1_711_327_500, 43_200_000)
 
 
 def test_a_name_takes_the_place_of_the_tenant_column_and_unused_sizes_are_not_read():
