@@ -9,7 +9,7 @@ from django.shortcuts import get_object_or_404, redirect
 from controlplane.pages.access import actor_of, page
 from controlplane.pages.attach_forms import AttachForm, examples
 from controlplane.pages.forms.base import posted
-from controlplane.pages.layout import Answer, counted, listed, show
+from controlplane.pages.layout import Answer, counted, show
 from tenants.access import Role
 from tenants.errors import Conflict, Invalid
 from tuning.attaching import actions
@@ -65,7 +65,7 @@ def _answer(found: Inspection | None) -> Answer:
         note = next(ability.note for ability in found.abilities if not ability.works)
         return Answer("warn", "It reaches Prometheus, but finds no request of this pool.", note)
     requests = counted(sum(tenant.requests for tenant in found.tenants), "request")
-    gaps = listed((ability.what for ability in found.abilities if not ability.works), 4)
+    gaps = ", or ".join(ability.what for ability in found.abilities if not ability.works)
     return Answer(
         "good",
         f"Yes: it sees {requests} in the last {PREVIEW_MIN} minutes.",

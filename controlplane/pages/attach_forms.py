@@ -102,7 +102,7 @@ class AttachForm(ActionForm):
 
     def refuse(self, refusal: Refusal) -> None:
         """A name such as `url` is in the source and in the connection, so the path decides."""
-        head, part, name, *_ = [*getattr(refusal, "field", "").split("."), "", ""]
+        head, part, name, *_ = f"{getattr(refusal, 'field', '')}..".split(".")
         if head == "attach":
             head = name if part == "source" and name in _SOURCE else part
         self.add_error(head if head in self.fields else None, str(refusal))

@@ -39,7 +39,7 @@ class _Gaps:
         self.preset = PRESETS[source["preset"]]
         self.remedies = REMEDIES | self.preset.remedies
         self.knows_batches = self.has("batches") or known.max_batch == 1
-        self.knows_compute = self.has("latency_sum") and self.has("queue_sum")
+        self.knows_compute = found.readings.has_compute
 
     def reach(self) -> Ability:
         notes = [f"It warns: {warning}" for warning in self.readings.warnings]
@@ -78,7 +78,7 @@ class _Gaps:
             self._tenants(),
             self._able("count failures", "failed" in self.readings.queries, "failures"),
             self._able(
-                "measure p99 and judge latency SLOs",
+                "measure p99 against an SLO",
                 self.has("latency_buckets"),
                 "percentiles",
                 self._coarseness(),

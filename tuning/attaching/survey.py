@@ -68,13 +68,14 @@ def survey(source: Mapping[str, Any], tenants: Sequence[str], context: Context) 
         )
         tallied = tally(readings, context, readings.complete_until_s(now_s))
         labels = {label for counter in readings.answers for label in counter.labels}
+        first_s = min(tallied.pool, default=start_s)
         found = Survey(
             now_s,
             readings,
             tallied,
             models=_models(prometheus, PRESETS[source["preset"]], source.get("labels", {}), now_s),
             tenants=_tenants(readings, context, source.get("tenant_label", "")),
-            preview=[_minute(tallied, at_s) for at_s in range(start_s, int(now_s), 60)],
+            preview=[_minute(tallied, at_s) for at_s in range(first_s // 60 * 60, int(now_s), 60)],
             tenant_labels=sorted(filter(_TENANT_LIKE.search, labels)),
         )
         if not readings.answers:
@@ -130,5 +131,5 @@ def _minute(tallied: Tally, start_s: int) -> Minute:
             99
         ),
         batch_size=sums["batched_requests"] / sums["batches"] if sums["batches"] else None,
-        devices=sum(max(starts_s) in held for held in tallied.devices.values()),
+        devices=sum(max(starts_s) in held for held in tallied.devices.values()) or None,
     )

@@ -43,8 +43,10 @@ def _when_due(pk: int, due: str, work: Callable[[Attachment], bool]) -> None:
     except Exception:  # One pool's fault must not stop the rest.
         _log.exception("Following the attached pool %s failed.", pk)
         return
+    # A large fleet is read less often, so that it takes at most a third of a thread.
+    pause = max(_EVERY if worked else _AFTER_FAILURE, 2 * (timezone.now() - now))
     mine = row.filter(**{due: now + _CLAIM})
-    mine.update(**{due: timezone.now() + (_EVERY if worked else _AFTER_FAILURE)})
+    mine.update(**{due: timezone.now() + min(pause, _CLAIM)})
 
 
 def _read(attachment: Attachment) -> bool:

@@ -48,7 +48,7 @@ def note_reading(as_read: Pool, reading: Reading) -> None:
     attachment.replicas = reading.replicas
     attachment.shapes = _with_shape(pool, reading)
     attachment.target_error, attachment.target_read_at = reading.fault, timezone.now()
-    attachment.save(update_fields=["drift", "replicas", "shapes", "target_error", "target_read_at"])
+    attachment.save(update_fields=["replicas", "shapes", "target_error", "target_read_at"])
 
 
 def _follow(pool: Pool, values: Mapping[str, Any]) -> None:
@@ -64,6 +64,8 @@ def _follow(pool: Pool, values: Mapping[str, Any]) -> None:
             drift[knob] = detail | {"seen_at": timezone.now().isoformat()}
             audit.record(TUNER, "drift.found", f"pool:{pool}", pool=pool.slug, knob=knob, **detail)
     if moved:
+        pool.attachment.drifted_at = timezone.now()
+        pool.attachment.save(update_fields=["drift", "drifted_at"])
         _end_changes(pool, next(iter(moved)))
 
 

@@ -26,6 +26,7 @@ class Attachment(models.Model):
     # The watcher's. Drift is {knob: {"expected", "found", "seen_at"}}, until a person accepts it
     # or the knob is back at the expected value.
     drift = models.JSONField(default=dict)
+    drifted_at = models.DateTimeField(null=True)
     replicas = models.PositiveIntegerField(null=True)
     # Each `tuning.sources.coverage.Shape` that the pool has had, oldest first.
     shapes = models.JSONField(default=list)

@@ -85,7 +85,7 @@ def held(
     readings: Readings, coverage: Coverage, shapes: Sequence[Shape], per_server: int | None
 ) -> dict[Device, set[int]]:
     """The windows in which each device was held, from the best evidence that there is."""
-    found = defaultdict(set)
+    found: dict[Device, set[int]] = defaultdict(set)
     if "gpu_percent" in readings.queries:
         for gpu in readings.gauges["gpu_percent"]:
             found[_gpu(gpu.labels)] |= {floor_to_window(at_s) for at_s, _ in gpu.samples}

@@ -12,7 +12,9 @@ BatchTime = tuple[float, int, float]
 
 _FEWEST_BATCHES = 5
 _SAME_WITHIN = 0.03
-_FEWEST_STEPS = 12
+# Ray exports every 10 s, which would beat against a scrape every 15 s. Both divide this.
+_BLOCK_S = 30
+_FEWEST_BLOCKS = 10
 # Counts by scrape cannot tell even pacing from regular bursts, so nothing is taken as smoother
 # than Poisson. Past the upper bound they show a changing rate, which the windows already hold.
 _CV_RANGE = (1, 3)
@@ -48,14 +50,16 @@ def burstiness(
     """By tenant, the deviation of its gaps between arrivals over their mean. Poisson is 1.
 
     For independent gaps its square is the variance of the counts over their mean. The variance is
-    taken between neighbouring scrapes, less the largest jumps, so that a trend does not count.
+    taken between neighbouring counts, less the largest jumps, so that a trend does not count.
     """
     variances: dict[str, float] = defaultdict(float)
     means: dict[str, float] = defaultdict(float)
+    each = max(1, round(_BLOCK_S / max(scrape_s, 0.1)))
     for counter in answers:
         regular = (s for s in counter.steps if s.end_s - s.start_s <= MISSED * scrape_s)
-        counts = [sum(step.amounts) for step in regular if not step.restarted]
-        if len(counts) >= _FEWEST_STEPS:
+        steps = [sum(step.amounts) for step in regular if not step.restarted]
+        counts = [sum(steps[i - each : i]) for i in range(each, len(steps) + 1, each)]
+        if len(counts) >= _FEWEST_BLOCKS:
             jumps = sorted((b - a) ** 2 / 2 for a, b in pairwise(counts))[:-2]
             variances[tenant_of(counter.labels)] += sum(jumps) / len(jumps)
             means[tenant_of(counter.labels)] += sum(counts) / len(counts)

@@ -50,6 +50,10 @@ class Readings:
     def scrape_s(self) -> float:
         return scrape_interval_s(self.answers) or _USUAL_SCRAPE_S
 
+    @property
+    def has_compute(self) -> bool:
+        return self.has("latency_sum") and self.has("queue_sum")
+
     def has(self, signal: str) -> bool:
         return bool(self.counters.get(signal) or self.gauges.get(signal))
 

@@ -1,15 +1,15 @@
 """Turn readings into the fields of windows. It does no I/O."""
 
-from collections import Counter as Counts
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from tuning.sources import buckets
-from tuning.sources.counters import WINDOW_S, Step, salt_of, spread
+from tuning.sources.cells import Cell, cells_of
+from tuning.sources.counters import WINDOW_S
 from tuning.sources.coverage import Coverage, Device, Shape, coverage_of, held, shape_at, summed
-from tuning.sources.presets import HISTOGRAMS, TIMED
+from tuning.sources.fitting import BatchTime
 from tuning.sources.readings import Readings
 from workers.scheduling.profile import Profile
 
@@ -40,32 +40,7 @@ class Tally:
     tenants: dict[tuple[int, str | None], Fields] = field(default_factory=dict)
     pool: dict[int, Fields] = field(default_factory=dict)
     devices: dict[Device, set[int]] = field(default_factory=dict)
-    # (mean batch size, batches, their mean time in ms), for each window that shows them.
-    batch_times: list[tuple[float, int, float]] = field(default_factory=list)
-
-
-@dataclass
-class _Cell:
-    """One tenant in one window, or all of them. Sums of time are in microseconds."""
-
-    counts: Counts[str] = field(default_factory=Counts)
-    histograms: dict[str, Counts[tuple[float, float]]] = field(
-        default_factory=lambda: defaultdict(Counts)
-    )
-
-    @property
-    def answered(self) -> int:
-        return self.counts["answered"] + self.histograms["latency_buckets"].total()
-
-    @property
-    def compute_us(self) -> int:
-        """Each request's whole batch, so a batch is in it once for each of its requests."""
-        return max(0, self.counts["latency_sum"] - self.counts["queue_sum"])
-
-    def add(self, other: "_Cell") -> None:
-        self.counts.update(other.counts)
-        for name, histogram in other.histograms.items():
-            self.histograms[name].update(histogram)
+    batch_times: list[BatchTime] = field(default_factory=list)
 
 
 def tally(readings: Readings, context: Context, until_s: int) -> Tally:
@@ -75,7 +50,8 @@ def tally(readings: Readings, context: Context, until_s: int) -> Tally:
     gauges = {name: summed(series) for name, series in readings.gauges.items()}
     devices = held(readings, coverage, context.shapes, context.devices_per_server)
     result = Tally(devices={device: ws & wanted for device, ws in devices.items() if ws & wanted})
-    cells = _cells(readings, context)
+    cells = cells_of(readings, context.tenant_of)
+    minutes: dict[int, Cell] = defaultdict(Cell)
     for start_s in sorted(wanted & (coverage.seen | cells.keys())):
         levels = {name: by[start_s] for name, by in gauges.items() if start_s in by}
         window = _Window(start_s, cells[start_s], levels, readings, coverage, context)
@@ -83,39 +59,18 @@ def tally(readings: Readings, context: Context, until_s: int) -> Tally:
         if start_s in coverage.seen:
             result.pool[start_s] = load
         result.tenants |= window.traffic(load["busy_us"])
-        if (batch_ms := window.batch_ms()) and not window.partial:
-            result.batch_times.append((window.batch_size, window.batches, batch_ms))
+        if not window.partial:
+            minutes[start_s // 60].add(window.whole)
+    batched = (minute for minute in minutes.values() if minute.counts["batches"] and minute.batched)
+    result.batch_times = [_batch_time(minute, readings) for minute in batched]
     return result
-
-
-def _cells(readings: Readings, context: Context) -> dict[int, dict[str | None, _Cell]]:
-    cells: dict[int, dict[str | None, _Cell]] = defaultdict(lambda: defaultdict(_Cell))
-    for signal, some in readings.counters.items():
-        to_ms = readings.queries[signal].to_ms
-        scale = 1000 * to_ms if signal in TIMED and signal not in HISTOGRAMS else 1
-        for counter in some:
-            tenant, salt = context.tenant_of(counter.labels), salt_of(counter.labels)
-            bounds_ms = [round(bound * to_ms, 6) for bound in counter.bounds]
-            ranges = list(zip([0, *bounds_ms], bounds_ms, strict=False))
-            for step in counter.steps:
-                if step.end_s <= readings.start_s or not any(step.amounts):
-                    continue
-                scaled = Step(step.start_s, step.end_s, tuple(a * scale for a in step.amounts))
-                for start_s, amounts in spread(scaled, salt):
-                    cell = cells[start_s][tenant]
-                    if signal in HISTOGRAMS:
-                        gained = {r: n for r, n in zip(ranges, amounts, strict=True) if n}
-                        cell.histograms[signal].update(gained)
-                    else:
-                        cell.counts[signal] += amounts[-1]
-    return cells
 
 
 class _Window:
     def __init__(
         self,
         start_s: int,
-        cells: Mapping[str | None, _Cell],
+        cells: Mapping[str | None, Cell],
         levels: Mapping[str, float],
         readings: Readings,
         coverage: Coverage,
@@ -123,33 +78,30 @@ class _Window:
     ) -> None:
         self.start_s, self.cells, self.levels = start_s, cells, levels
         self.readings, self.context = readings, context
-        self.whole = _Cell()
+        self.whole = Cell()
         for cell in cells.values():
             self.whole.add(cell)
         self.shape = shape_at(context.shapes, start_s)
         self.partial = bool(readings.warnings) or start_s in coverage.partial
         self.servers = len(coverage.servers.get(start_s, ()))
         self.phase = start_s / WINDOW_S * 0.6180339887 % 1
-        requests = self.whole.counts["batched_requests"] or self.whole.answered
         self.knows_batches = readings.has("batches") or self.shape.max_batch == 1
-        self.batches = self.whole.counts["batches"] if readings.has("batches") else requests
-        self.batches = min(self.batches, requests) if self.knows_batches else 0
-        self.batch_size = requests / self.batches if self.batches else 0
+        if self.knows_batches and not readings.has("batches"):
+            self.whole.counts["batches"] = self.whole.batched
+        self.batches = self.whole.counts["batches"]
 
     def load(self, gpus: int) -> Fields:
         replicas = round(self.levels.get("replicas", self.shape.replicas or self.servers))
         busy_us = self._busy_us(replicas / gpus if gpus else 0)
-        batched = round(self.batches * self.batch_size)
         depth = self.levels.get("queue_depth", 0)
         used, free = self.levels.get("gpu_used_mib"), self.levels.get("gpu_free_mib")
         formation = buckets.sketch_of(self.whole.histograms["formation_buckets"], self.phase)
-        slots = max(batched, self.batches * self.shape.max_batch) if self.shape.max_batch else 0
         each_mib = used / gpus if used is not None and gpus else None
         return {
             "partial": self.partial,
             "batches": self.batches,
-            "batched_requests": batched,
-            "batch_slots": slots,
+            "batched_requests": self.whole.batched if self.knows_batches else 0,
+            "batch_slots": self.batches * (self.shape.max_batch or 0),
             "busy_us": busy_us or 0,
             "ready_us": 0 if busy_us is None else replicas * _WINDOW_US,
             "replicas": replicas,
@@ -164,7 +116,7 @@ class _Window:
 
     def traffic(self, busy_us: int) -> dict[tuple[int, str | None], Fields]:
         by_compute = (
-            not self.context.behind_ingress and self._knows_compute() and self.whole.compute_us
+            not self.context.behind_ingress and self.readings.has_compute and self.whole.compute_us
         )
         work = {t: c.compute_us if by_compute else c.answered for t, c in self.cells.items()}
         total = max(sum(work.values()), 1)
@@ -177,29 +129,18 @@ class _Window:
                 found[self.start_s, tenant] = fields | flags
         return found
 
-    def batch_ms(self) -> float | None:
-        """How long its batches took, as far as the metrics alone tell."""
-        if not self.batches:
-            return None
-        if self._knows_compute():
-            requests = self.whole.answered if not self.context.behind_ingress else 0
-            return self.whole.compute_us / 1000 / (requests or self.batches * self.batch_size)
-        return buckets.mean_ms(self.whole.histograms["batch_time_buckets"])
-
-    def _knows_compute(self) -> bool:
-        return self.readings.has("latency_sum") and self.readings.has("queue_sum")
-
     def _busy_us(self, replicas_per_gpu: float) -> int | None:
         """None when nothing tells it."""
+        size = max(1, self.whole.batched / max(self.batches, 1))
         if self.knows_batches and self.context.profile:
-            return round(1000 * self.batches * _latency_ms(self.context.profile, self.batch_size))
-        if self.knows_batches and self._knows_compute():
-            return round(1000 * self.batches * (self.batch_ms() or 0))
+            return round(1000 * self.batches * _latency_ms(self.context.profile, size))
+        if self.knows_batches and self.readings.has_compute:
+            return round(self.whole.compute_us / size)
         if "gpu_percent" in self.levels:
             return round(self.levels["gpu_percent"] / 100 * _WINDOW_US * replicas_per_gpu)
         return None
 
-    def _latency(self, tenant: str | None, cell: _Cell) -> Fields:
+    def _latency(self, tenant: str | None, cell: Cell) -> Fields:
         if self.readings.answers_signal == "answered":
             n = cell.answered
             return {"answered": n, "untimed": n, "untimed_us": cell.counts["latency_sum"]}
@@ -213,6 +154,16 @@ class _Window:
             "latency_ms": buckets.sketch_of(histogram, self.phase).to_json(),
             "slower_than_ms": dict(list(slower.items())[1:]) if cell.answered else {},
         }
+
+
+def _batch_time(minute: Cell, readings: Readings) -> BatchTime:
+    """By the minute: in one window, a batch and its requests may be counted on different sides."""
+    batches = minute.counts["batches"]
+    if readings.has_compute:
+        mean_ms = minute.compute_us / 1000 / minute.batched
+    else:
+        mean_ms = buckets.mean_ms(minute.histograms["batch_time_buckets"]) or 0
+    return max(1, minute.batched / batches), batches, mean_ms
 
 
 def _latency_ms(profile: Profile, batch_size: float) -> float:

@@ -28,8 +28,8 @@ def test_a_test_lists_what_is_there_and_stores_nothing(fields, receiver):
     assert (found.problems, found.models, found.knobs) == ([], ["embed", "rerank"], receiver.knobs)
     assert {(t.tenant, t.requests) for t in found.tenants} == {("acme", 800), (None, 800)}
     whole_minutes = [(m.answered, round(m.mean_ms), m.p99_ms) for m in found.preview if m.answered]
-    assert whole_minutes == [(400, 40, None)] * 4 and found.preview[0].answered is None
-    works, note = notes(found)["measure p99 and judge latency SLOs"]
+    assert whole_minutes == [(400, 40, None)] * 4 and found.preview[-1].answered is None
+    works, note = notes(found)["measure p99 against an SLO"]
     assert not works and "source.ingress" in note
     assert "source.tenants" in notes(found)["tell tenants apart"][1]
     assert notes(found)["change max_batch"] == (True, "")

@@ -46,7 +46,7 @@ def attach(stack, triton, prometheus):
     found = json.loads(found)
     assert (found["models"], found["knobs"]["batch_timeout_ms"]) == (["double"], 300)
     cannot = {ability["what"] for ability in found["abilities"] if not ability["works"]}
-    assert cannot == {"measure p99 and judge latency SLOs", "see GPU memory"}
+    assert cannot == {"measure p99 against an SLO", "see GPU memory"}
     assert stack.get("pools/double/")["tuning"]["mode"] == "advise"
     stack.api().patch("pools/double/", json={"tuning": TUNING}).raise_for_status()
 

@@ -92,3 +92,8 @@ def test_burstiness_is_recovered_from_counts_by_scrape(cv, fitted):
     samples = [(at_s, float(np.searchsorted(arrivals_s, at_s))) for at_s in range(0, 6000, 15)]
     found = burstiness(counters([Series({}, samples)]), lambda labels: "acme", 15)
     assert found["acme"] == pytest.approx(fitted, rel=0.12)
+
+
+def test_an_export_interval_is_not_taken_for_bursts():
+    samples = [(at_s, 50.0 * (at_s // 10 * 10)) for at_s in range(0, 660, 15)]
+    assert burstiness(counters([Series({}, samples)]), lambda labels: "acme", 15) == {"acme": 1}

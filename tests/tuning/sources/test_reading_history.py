@@ -81,6 +81,15 @@ HISTORY = {
         *rising(T, 20, 0),
         *rising(T + 420, 20, 0),
     ],
+    **{
+        series(metric, model="sparse"): rising(T, 80, by, every_s=30)
+        for metric, by in [
+            (OK, 1),
+            ("nv_inference_exec_count", 1),
+            ("nv_inference_request_duration_us", 30_000),
+            ("nv_inference_queue_duration_us", 10_000),
+        ]
+    },
     series(OK, model="born"): rising(T + 600, 10, 10, first=4),
     series(OK, model="relabelled"): rising(T, 20, 10, first=9000),
     series(OK, model="relabelled", zone="eu"): rising(T + 315, 20, 10, first=9210),
@@ -146,6 +155,12 @@ def test_two_hours_of_history_give_the_counts_the_load_and_the_bill(url):
     assert profile_of(pool).latency_ms(5) == pytest.approx(20, rel=0.01)
     bill = costs(*all_time())
     assert (bill.total_usd, bill.idle_usd) == (Decimal("7.2"), 0)
+
+
+def test_a_request_spread_over_three_windows_keeps_its_whole_time(url):
+    pool = read(url, model="sparse")
+    assert (load(pool).batches, load(pool).busy_us) == (80, 80 * 20_000)
+    assert profile_of(pool).latency_ms(1) == pytest.approx(20, rel=0.03)
 
 
 def test_a_mean_gives_no_percentile_and_no_verdict_on_the_slo(url):
