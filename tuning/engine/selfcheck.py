@@ -3,9 +3,9 @@
 from dataclasses import dataclass
 from math import inf
 
+from tuning.engine.evidence import Period
 from tuning.engine.outcome import Outcome, Promise, Tally
 from tuning.engine.twin import CAUTION, Twin
-from tuning.engine.verdicts import Period
 from workers.scheduling.knobs import Knobs
 
 TRUSTED_ERROR = 0.35
