@@ -71,12 +71,12 @@ class Past:
 
     def period(self, start: datetime, end: datetime, *, with_arrivals: bool = True) -> Period:
         """A `start` inside a window is the instant at which the pool's present revision settled."""
-        loads = history.pool_totals(window_start(start), end, pools=self.pools).values()
+        ready = self._ready(start, end)
         return Period(
             tenants={slug: _tally(one) for slug, one in self.traffic(start, end).items()},
-            replicas=sum(load.replicas_mean or 0 for load in loads) or None,
+            replicas=_mean(ready, end) if ready else self._reported_replicas(start, end),
             arrivals=self.arrivals(start, end) if with_arrivals else None,
-            ready=self._ready(start, end) if with_arrivals else (),
+            ready=ready,
         )
 
     def traffic(self, start: datetime, end: datetime) -> dict[str, Traffic]:
@@ -135,7 +135,7 @@ class Past:
         return figures
 
     def _ready(self, start: datetime, end: datetime) -> Counts:
-        """How many replicas served, from each moment on."""
+        """How many replicas served, from each moment on. Time with none counts as one."""
         spans = (
             Replica.objects.filter(pool__in=self.pools, ready_at__lt=end)
             .exclude(ended_at__lte=start)
@@ -145,6 +145,17 @@ class Past:
         moments = sorted({at for span in serving for at in span if at < end})
         counts = ((at, sum(a <= at < b for a, b in serving)) for at in moments)
         return [(at.timestamp() * 1000, max(count, 1)) for at, count in counts]
+
+    def _reported_replicas(self, start: datetime, end: datetime) -> float | None:
+        """For an attached pool, whose replicas are only a figure in its windows."""
+        loads = history.pool_totals(window_start(start), end, pools=self.pools).values()
+        return sum(load.replicas_mean or 0 for load in loads) or None
+
+
+def _mean(counts: Counts, end: datetime) -> float:
+    ends_ms = [*(at_ms for at_ms, _ in counts[1:]), end.timestamp() * 1000]
+    spans = [(n, until_ms - at_ms) for (at_ms, n), until_ms in zip(counts, ends_ms, strict=True)]
+    return sum(n * ms for n, ms in spans) / sum(ms for _, ms in spans)
 
 
 def is_timed(tally: Tally) -> bool:

@@ -3,6 +3,7 @@ import pytest
 from tests.tuning.pools import ago, applied, knobs_of, make_pool, serve, store_batchable_profile
 from tuning import controls, tasks, verifying
 from tuning.models import Change, Tuner
+from workers.models import Host, PoolWindow, Replica, StoredProfile
 
 pytestmark = pytest.mark.django_db
 
@@ -76,6 +77,16 @@ def test_advise_mode_reports_harm_and_does_not_write(admin):
     assert verdict(change) == "inconclusive"
     assert "not rolled back" in change.reason
     assert knobs_of(change.pool).batch_timeout_ms == 500
+
+
+def test_the_time_before_a_first_replica_does_not_make_a_change_look_dear(operator):
+    change = changed(operator, "max_batch", 8, (20, 26), (20, 26))
+    StoredProfile.objects.all().delete()
+    PoolWindow.objects.filter(start__lt=ago(90)).update(replicas=0)
+    host = Host.objects.create(name="here", heartbeat_at=ago(0))
+    Replica.objects.create(pool=change.pool, host=host, started_at=ago(120), ready_at=ago(90))
+    assert verdict(change) == "kept"
+    assert change.before["replicas"] == change.measured["replicas"] == 1
 
 
 def test_archiving_a_pool_ends_its_observation(operator):
