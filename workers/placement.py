@@ -6,6 +6,7 @@ from tenants.errors import Invalid, unknown
 from tenants.models import Tenant
 from workers.models import Pool
 from workers.scheduling.knobs import Knobs
+from workers.scheduling.routing import may_spill
 
 
 def dedicated_slug(pool_slug: str, tenant_slug: str) -> str:
@@ -34,15 +35,12 @@ def check_names(slug: str, knobs: Knobs, tenants: Collection[Tenant], *, is_new:
         pools.pop(slug, None)
         if knobs.fallback_pool not in pools:
             raise Invalid(unknown("other pool", knobs.fallback_pool, pools), "fallback_pool")
-        _check_fallback(pools[knobs.fallback_pool], tenants)
-
-
-def _check_fallback(fallback: Pool, tenants: Collection[Tenant]) -> None:
-    wait_ms = max(fallback.setting.batch_timeout_ms, fallback.setting.timeout_floor_ms)
-    for tenant in tenants:
-        if wait_ms >= tenant.slo_latency_ms:
+        fallback = pools[knobs.fallback_pool].setting
+        if tenants and not any(
+            may_spill(t.slug, t.slo_latency_ms, knobs, fallback) for t in tenants
+        ):
             raise Invalid(
-                f'Pool "{fallback}" waits {wait_ms:g} ms for a batch, and the SLO of "{tenant}" is '
-                f"{tenant.slo_latency_ms:g} ms. A latency pool never spills into a slow one.",
+                f'Pool "{knobs.fallback_pool}" waits too long for a batch to serve any of these '
+                "tenants. A latency pool never spills into a throughput pool.",
                 "fallback_pool",
             )

@@ -18,6 +18,7 @@ from workers.placement import check_names, routed_to
 from workers.runtime.spec import checked_model
 from workers.scheduling.knobs import Knobs, checked_knob, checked_knobs
 
+_NAMING_KNOBS = ("tenant_timeouts_ms", "placement", "fallback_pool")
 _FAILED_STARTS = 3
 _CAP_LOOKBACK = timedelta(minutes=10)
 _FRESH = timedelta(seconds=10)
@@ -33,9 +34,10 @@ class ManagedTarget(Target):
         if knob == "model":
             return checked_model(value, settings.MODEL_PATH)
         value = checked_knob(knob, value)
-        checked_knobs({k: v for k, v in others.items() if k != "model"} | {knob: value})
-        alone = Knobs(**{knob: value})
-        check_names(self.pool.slug, alone, self.pool.tenants.all(), is_new=False)
+        # A name that has gone stale in another knob must not block this one.
+        rest = {k: v for k, v in others.items() if k not in ("model", *_NAMING_KNOBS)}
+        knobs = checked_knobs(rest | {knob: value})
+        check_names(self.pool.slug, knobs, self.pool.tenants.all(), is_new=False)
         return value
 
     def cautions(self, knob: str, value: Any) -> list[str]:
