@@ -73,14 +73,21 @@ def test_batch_settings_change_in_the_running_replica(ray, connection):
 def test_two_pools_of_one_cluster_do_not_undo_each_other(ray, connection):
     fixed = attach("ray-serve", "fixed", **connection, application="fixed")
     scaled = attach("ray-serve", "scaled", **connection, application="scaled")
+    before = replica_ids(ray, "fixed")
     both = approved(fixed, "max_ongoing_requests", 40), approved(scaled, "scale_cooldown_s", 45)
     pools.advance_until(lambda: all(change.state != "applying" for change in both), *both)
     assert [change.state for change in both] == ["observing"] * 2
+    assert replica_ids(ray, "fixed") == before
+    assert "replaces every replica" in both[1].cautions[1]
     assert ray.deployment("fixed")["deployment_config"]["max_ongoing_requests"] == 40
     assert (
         ray.deployment("scaled")["deployment_config"]["autoscaling_config"]["downscale_delay_s"]
         == 45
     )
+
+    before = replica_ids(ray, "scaled")
+    second = applied(scaled, "scale_cooldown_s", 50)
+    assert (len(second.cautions), replica_ids(ray, "scaled")) == (1, before)
 
 
 def test_one_autoscaling_bound_moves_and_the_rest_stay(ray, connection):

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import pytest
 
 from tenants.errors import Invalid
-from tests.stack import free_port
+from tests.stack import free_port, wait_for
 from tests.targets import pools
 from tests.targets.pools import applied, approved, attach, connect, ended, fresh, gaps, reverted
 from tests.targets.servers.triton import Triton
@@ -120,6 +120,7 @@ def test_a_load_that_outlasts_its_timeout_does_not_land_later(triton):
     pools.advance_until(change.writes.filter(unanswered=True).exists, change)
     (triton.folder / "hold").unlink()
     assert "did not answer within 6 s" in ended(change).reason
+    wait_for(lambda: triton.output.count("successfully loaded") >= 2, what="the late load")
     assert (change.state, max_batches(triton)) == ("failed", [8])
     assert change.reason.endswith("max_batch has its old value, 8.")
 

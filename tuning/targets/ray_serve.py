@@ -101,6 +101,7 @@ class RayServeTarget(AttachedTarget):
                 if application["deployed_app_config"]
                 else dict.fromkeys(values, _NO_CONFIG),
                 "missing": _missing(values),
+                "scaling_is_listed": "autoscaling_config" in self._listed(application),
             },
             replicas=running,
             pending="" if settled else state,
@@ -145,7 +146,17 @@ class RayServeTarget(AttachedTarget):
                 "It calls the deployment's reconfigure(). If that raises, no replica serves until "
                 "the old value is back."
             )
+        if knob in _AUTOSCALING and not self.facts.get("scaling_is_listed"):
+            cautions.append(
+                "Ray takes the first autoscaling_config in the Serve config for new code, and "
+                "replaces every replica of the application."
+            )
         return cautions
+
+    def _listed(self, application: dict[str, Any]) -> dict[str, Any]:
+        """The deployment's options in the Serve config, which override those in its code."""
+        listed = (application["deployed_app_config"] or {}).get("deployments", [])
+        return next((one for one in listed if one["name"] == self.connection["deployment"]), {})
 
     def _ours(self, cluster: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
         application = _named("application", self.connection, cluster["applications"])

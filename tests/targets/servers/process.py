@@ -58,7 +58,7 @@ class Server:
 
     def wait_until(self, is_up, errors, timeout_s=180):
         def started():
-            assert all(process.poll() is None for process in self.processes), self.output
+            assert all(process.poll() is None for process in self.processes), self.output[-4000:]
             with suppress(errors):
                 return is_up()
 
@@ -78,4 +78,4 @@ class Server:
 
     @property
     def output(self):
-        return (self.folder / "output.log").read_text()[-4000:]
+        return (self.folder / "output.log").read_text()
