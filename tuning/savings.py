@@ -5,12 +5,15 @@ from dataclasses import dataclass
 from datetime import datetime
 from decimal import Decimal
 
+from django.db.models import F
 from django.utils import timezone
 
 from tenants.arithmetic.money import PLACES
 from tuning.models import Change
 from tuning.states import State
 from workers.models import Hold, Pool
+
+_FIGURES = ("measured", "replayed", "before")
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,10 @@ def savings(start: datetime, end: datetime, *, pool: Pool | None = None) -> Savi
     """Of the kept changes that held in the range, newest first. Unmeasured ones are left out."""
     end = min(end, timezone.now())
     holds = Hold.objects.filter(start__lt=end, end__gt=start).select_related("host")
+    # Their figures hold every tenant's, and only the cost is wanted.
+    hourly = {f"{name}_usd": F(f"{name}__usd_per_hour") for name in _FIGURES}
     changes = Change.objects.filter(applied_at__lt=end, rolled_back_at=None).select_related("pool")
+    changes = changes.defer(*_FIGURES, "predicted", "evidence").annotate(**hourly)
     if pool:
         holds, changes = holds.filter(pool=pool), changes.filter(pool=pool)
     held = defaultdict(list)
@@ -63,17 +69,16 @@ def savings(start: datetime, end: datetime, *, pool: Pool | None = None) -> Savi
 
 
 def _saving(change: Change, holds: list[Hold], start: datetime, end: datetime) -> Saving | None:
-    after, replayed, before = (
-        (figures or {}).get("usd_per_hour")
-        for figures in (change.measured, change.replayed, change.before)
-    )
-    if after is None or (without := replayed or before) is None:
+    after, replayed, before = (getattr(change, f"{name}_usd") for name in _FIGURES)
+    without = before if replayed is None else replayed
+    if after is None or without is None:
         return None
     holds = [hold for hold in holds if hold.start < end and hold.end > start]
     return Saving(
         change,
-        usd_per_hour=Decimal(without) - Decimal(after),
-        against="replay" if replayed else "before",
+        # SQLite hands back a string that looks like a number as that number.
+        usd_per_hour=Decimal(str(without)) - Decimal(str(after)),
+        against="before" if replayed is None else "replay",
         hours=_running_s(holds, start, end) / 3600,
         is_spare_capacity=all(hold.host and hold.host.always_paid for hold in holds),
     )

@@ -36,7 +36,8 @@ def test_a_saving_counts_while_its_value_stays_and_the_pool_runs(pool):
 
 def test_a_change_that_costs_more_counts_against_the_savings(pool):
     hold(pool, 0, 2 * HOUR_S)
-    change(pool, 0, before="1", measured="1.25")
+    change(pool, 0, before="0.1", replayed=None, measured="0.35")
+    change(pool, 0, knob="policy", before="1", measured=None)
     assert savings(at(0), at(DAY_S)).saved_usd == Decimal("-0.5")
 
 

@@ -6,20 +6,20 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta
 from decimal import Decimal
 
-from django.db.models import Count, Max
 from django.utils import timezone
 
+from tenants.arithmetic.burn import LEAST_MISSES
 from tenants.arithmetic.money import usd
 from tenants.fields import usd_text
 from tenants.models import Tenant
 from workers.billing.costs import costs, month_of
 from workers.billing.metering import SPEND
 from workers.billing.prices import prices_of
-from workers.history import pool_traffic
+from workers.history import Traffic, pool_traffic
 from workers.history.measure import Scope
 from workers.history.reading import consistently
 from workers.history.totals import WHOLE_POOL
-from workers.models import BillingSettings, Pool, PoolStatus
+from workers.models import BillingSettings, Pool, PoolStatus, SoleTenant
 
 # A replica above the minimum is allowed while the cap can pay for this much of it.
 _SCALE_UP_H = Decimal("0.25")
@@ -74,8 +74,7 @@ class _Month:
         self.start, self.end = month_of(self.now)
         self.hours_left = Decimal((self.end - self.now).total_seconds()) / 3600
         self.settings = BillingSettings.current()
-        members = {"members": Count("tenants"), "member": Max("tenants")}
-        self.pools = list(Pool.objects.filter(archived_at=None).annotate(**members))
+        self.pools = list(Pool.objects.filter(archived_at=None))
         prices = prices_of(self.pools, self.now)
         self.prices = {pool: p.usd_per_device_hour or Decimal(0) for pool, p in prices.items()}
         self.caps = list(self._caps(Tenant.OnCap.ALERT if enforced_only else ""))
@@ -104,9 +103,10 @@ class _Month:
         spent = self._spent(tenants) if payers else {}
         priced = [pool for pool in self.pools if self.prices.get(pool.pk)]
         paid = defaultdict(list, {WHOLE_POOL: priced})
+        sole_tenants = dict(SoleTenant.objects.values_list("pool", "tenant")) if tenants else {}
         for pool in priced:
-            if pool.members == 1:
-                paid[pool.member].append(pool)
+            if tenant := sole_tenants.get(pool.pk):
+                paid[tenant].append(pool)
         for payer, whose, on_cap, cap_usd in payers:
             name = f"{whose} cap of ${usd_text(cap_usd)}"
             yield _Cap(payer, name, on_cap, (cap_usd or 0) - spent[payer], paid[payer])
@@ -159,19 +159,14 @@ def budget_of(pool: Pool, now: datetime | None = None) -> Budget | None:
 
 def held_back(now: datetime | None = None) -> dict[int, str]:
     """By pool id, a sentence for each pool that is late while a cap keeps it from scaling up."""
-    month = _Month(now, enforced_only=True)
-    if not (ceilings := month.ceilings()):
+    held = set(PoolStatus.objects.filter(held_by_cost_cap=True).values_list("pool", flat=True))
+    if not held:
         return {}
-    wanted = dict(PoolStatus.objects.values_list("pool", "wanted_replicas"))
+    month, found = _Month(now, enforced_only=True), {}
     lately = pool_traffic(month.now - timedelta(minutes=5), month.now, sketches=False)
-    found = {}
-    for pool, (most, cap) in ceilings.items():
-        traffic = lately.get(pool)
-        if (
-            traffic
-            and wanted.get(pool, 0) >= most
-            and traffic.missed > max(4, traffic.counted / 100)
-        ):
+    for pool, (most, cap) in month.ceilings().items():
+        traffic = lately.get(pool, Traffic())
+        if pool in held and traffic.missed >= max(LEAST_MISSES, traffic.counted / 100):
             found[pool] = (
                 f"{traffic.missed:,} of {traffic.counted:,} requests missed their SLO in the last "
                 f"5 minutes, while {cap.name} held the pool at {most} "

@@ -69,7 +69,8 @@ def costs(
     by_pool: dict[int, dict[int, Spend]] = defaultdict(dict)
     for (pool_id, tenant), spend in consistently(read).items():
         by_pool[pool_id][tenant] = spend
-    pools, by_tenant, idle_nusd, unattributed_nusd = {}, defaultdict(Spend), 0, 0
+    by_tenant: dict[int, Spend] = defaultdict(Spend)
+    pools, idle_nusd, unattributed_nusd = {}, 0, 0
     for pool_id, spends in by_pool.items():
         pools[pool_id] = whole = spends.pop(WHOLE_POOL, None) or Spend.of(*spends.values())
         rest = spends.pop(UNATTRIBUTED, Spend())

@@ -13,7 +13,7 @@ from django.db.models import QuerySet
 from tenants.arithmetic.money import apportion, per_1000, to_nusd, usd
 from tenants.arithmetic.periods import day_of
 from tenants.models import Tenant
-from workers.billing.costs import Idle, costs, idle_rule, spread, spread_weight
+from workers.billing.costs import Costs, Idle, costs, idle_rule, spread, spread_weight
 from workers.billing.metering import SPEND
 from workers.history.measure import Scope
 from workers.history.queries import ids
@@ -72,6 +72,7 @@ class FullCost:
 class FullCosts:
     """`total` and `pools` are of whole pools, whichever tenants were asked for."""
 
+    bill: Costs
     total: FullCost
     tenants: dict[int, FullCost]
     pools: dict[int, FullCost]
@@ -105,7 +106,7 @@ def full_costs(
             by_pool[line.pool_id].add(extra)
         if line.tenant_key != UNATTRIBUTED and (wanted is None or line.tenant_key in wanted):
             by_tenant[line.tenant_key].add(extra)
-    return FullCosts(total, dict(by_tenant), dict(by_pool))
+    return FullCosts(bill, total, dict(by_tenant), dict(by_pool))
 
 
 def daily_costs(

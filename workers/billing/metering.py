@@ -24,6 +24,8 @@ _WORK = ("answered", "bulk_rows", "failed", "device_us", "retry_us")
 
 # What was held and done in one piece of a pool's time, by tenant. The bill starts as idle.
 Piece = dict[int, Spend]
+# A time, and the price or the tenant from then on.
+Change = tuple[int, int | None]
 
 
 def microseconds(at: datetime) -> int:
@@ -31,7 +33,8 @@ def microseconds(at: datetime) -> int:
 
 
 def _tariff() -> Tariff:
-    by_pool, by_type = defaultdict(list), defaultdict(list)
+    by_pool: dict[int, list[Change]] = defaultdict(list)
+    by_type: dict[str, list[Change]] = defaultdict(list)
     for price in Price.objects.all():
         amount = price.usd_per_device_hour
         change = (microseconds(price.starts_at), None if amount is None else to_nusd(amount))
@@ -55,7 +58,7 @@ class Meter:
         self._is_cut = cut
         self._tariff = _tariff()
         self._sole_tenants = _sole_tenants()
-        self._failure_price = Dated(
+        self._failure_price: Dated[int | None] = Dated(
             (microseconds(p.starts_at), to_nusd(p.usd)) for p in FailurePrice.objects.all()
         )
         dated = [*self._tariff.by_pool.values(), *self._tariff.by_type.values()]
@@ -152,7 +155,7 @@ def _active_us(
 
 
 def _sole_tenants() -> dict[int, Dated[int | None]]:
-    changes: dict[int, list[tuple[int, int | None]]] = defaultdict(list)
+    changes: dict[int, list[Change]] = defaultdict(list)
     for pool, tenant, starts_at in SoleTenant.objects.values_list("pool", "tenant", "starts_at"):
         changes[pool].append((microseconds(starts_at) if changes[pool] else 0, tenant))
     return {pool: Dated(some) for pool, some in changes.items()}

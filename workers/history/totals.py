@@ -237,6 +237,9 @@ class SloCount(Totals):
 
 def merge_counts(counts: dict[str, int], more: dict[str, int], sign: int = 1) -> None:
     """Merge stored sketches as they are: reading spends most of its time here."""
+    if sign == 1 and not counts:
+        counts.update(more)
+        return
     for bucket, times in more.items():
         if total := counts.get(bucket, 0) + sign * times:
             counts[bucket] = total

@@ -83,7 +83,9 @@ class TenantClass(models.Model):
 
 # A signal, so that no way of editing a tenant can rewrite what its past requests were held to.
 @receiver(post_save, sender=Tenant)
-def _follow_main_slo(instance: Tenant, **_: Any) -> None:
+def _follow_main_slo(instance: Tenant, raw: bool, **_: Any) -> None:
+    if raw:  # A restored tenant brings its own versions.
+        return
     live = Slo.objects.filter(tenant=instance, name=MAIN_SLO, ends_at=None).first()
     if live:
         live.revised(latency_ms=instance.slo_latency_ms, percent=instance.slo_percentile)

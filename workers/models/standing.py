@@ -24,9 +24,9 @@ class Standing(models.Model):
 
     # This month.
     requests = models.BigIntegerField(default=0)
-    spend_usd = models.DecimalField(max_digits=18, decimal_places=9, default=0)
-    usd_per_1000 = models.DecimalField(max_digits=18, decimal_places=9, null=True)
-    forecast_usd = models.DecimalField(max_digits=18, decimal_places=9, null=True)
+    spend_usd = models.DecimalField(max_digits=24, decimal_places=9, default=0)
+    usd_per_1000 = models.DecimalField(max_digits=24, decimal_places=9, null=True)
+    forecast_usd = models.DecimalField(max_digits=24, decimal_places=9, null=True)
     cap_used = models.FloatField(null=True)
     # When the forecast passes the cap, if it does this month.
     cap_reached_at = models.DateTimeField(null=True)
@@ -34,6 +34,6 @@ class Standing(models.Model):
 
 
 @receiver(post_save, sender=Tenant)
-def _list_new_tenant(instance: Tenant, created: bool, **_: Any) -> None:
-    if created:
+def _list_new_tenant(instance: Tenant, created: bool, raw: bool, **_: Any) -> None:
+    if created and not raw:
         Standing.objects.create(tenant=instance)

@@ -36,7 +36,8 @@ class Window(models.Model):
         """Write windows over their earlier versions. Writing one twice changes nothing."""
         rows = cls._default_manager
         minutes_from_s = RollupState.current().minutes_from_s
-        fresh, old = [], []
+        fresh: list[Self] = []
+        old: list[Self] = []
         for window in windows:
             window.pk = window.rolled_at = None
             is_fresh = window.start.timestamp() >= minutes_from_s

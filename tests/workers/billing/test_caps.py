@@ -77,13 +77,14 @@ def test_the_planner_gets_the_tightest_budget_even_of_a_cap_that_only_alerts(sha
 def test_a_cap_is_blamed_only_when_it_binds_and_requests_are_late(a):
     own = usage.pool("own", [a])
     running(own, 1)
+    PoolStatus.objects.update(held_by_cost_cap=True)
     cap(a, "20")
     window(own, a, LATE_S - 60, answered=100)
     assert held_back(at(LATE_S)) == {}
     window(own, a, LATE_S - 50, answered=100, on_time=60)
     assert "40 of 200 requests" in held_back(at(LATE_S))[own.pk]
     assert "a's cap of $20 held the pool at 1 replica." in held_back(at(LATE_S))[own.pk]
-    cap(a, "2000")
+    PoolStatus.objects.update(held_by_cost_cap=False)
     assert held_back(at(LATE_S)) == {}
 
 
