@@ -9,6 +9,7 @@ from django.conf import settings
 
 from workers.gateway.rejections import Rejection
 
+_MAX_DEPTH = settings.MAX_JSON_DEPTH
 _OPTIONS = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS
 _NOT_STRUCTURE = bytes(set(range(256)) - set(b'"[]{}'))
 _STEPS = np.zeros(256, np.int8)
@@ -17,9 +18,9 @@ _STEPS[list(b"[{")], _STEPS[list(b"]}")] = 1, -1
 
 def read_object(body: bytes, envelope: int = 0) -> dict[str, Any]:
     """`envelope` is the levels around the inputs that the caller did not write."""
-    most = settings.MAX_JSON_DEPTH + envelope
+    most = _MAX_DEPTH + envelope
     if len(body) > most and body.count(b"[") + body.count(b"{") > most and _depth(body) > most:
-        raise Rejection("bad_request", f"JSON may be nested {most} deep.")
+        raise Rejection("bad_request", f"JSON may be nested {_MAX_DEPTH} deep.")
     try:
         value = orjson.loads(body.removeprefix(BOM_UTF8))
     except orjson.JSONDecodeError as error:

@@ -9,6 +9,7 @@ from time import monotonic, time
 from workers import arrivals
 from workers.billing.caps import allowances
 from workers.gateway import store
+from workers.gateway.accounts import Budget
 from workers.gateway.database import DatabaseThread, Unreachable
 from workers.gateway.gateway import Gateway
 from workers.gateway.meter import Window
@@ -20,8 +21,8 @@ log = logging.getLogger(__name__)
 _STATUS_EVERY_S = 1
 _WINDOWS_EVERY_S = 2
 _THIN_EVERY_S = 60
-# With many tenants the open window is written less often, so that writing takes little time.
-_ROWS_PER_S = 100
+# With more rows than this, a window is written only at its end, so as not to slow serving.
+_ROWS_KEPT_FRESH = 250
 _ROWS_PER_WRITE = 2000
 # About 500 MiB: ten tenants' windows for more than a day, or a thousand's for 20 minutes.
 _ROWS_HELD = 120_000
@@ -36,8 +37,7 @@ class Books:
         self._caps_read_for: object = None
         self._status_at_s = self._windows_at_s = self._caps_at_s = -inf
         self._thinned_at_s = monotonic()
-        self._open_rows = 0
-        self._last_start_s = 0.0
+        self._window_number = 0.0
 
     async def keep(self) -> None:
         """Do whatever is due. Call it several times a second."""
@@ -49,7 +49,7 @@ class Books:
     async def close(self) -> bool:
         """Write everything. False when the database would not take it."""
         try:
-            await self._write_windows()
+            await self._write_windows(with_open=True)
             await self._write_chunks()
             self._status_at_s = -inf
             await self._report()
@@ -71,27 +71,23 @@ class Books:
             await self._database.run(store.write_statuses, statuses)
 
     async def _store(self) -> None:
-        waited_s, start_s = monotonic() - self._windows_at_s, time() // WINDOW_S
-        is_due = waited_s >= max(_WINDOWS_EVERY_S, self._open_rows / _ROWS_PER_S)
-        if is_due or start_s != self._last_start_s:
-            self._windows_at_s, self._last_start_s = monotonic(), start_s
-            await self._write_windows()
+        is_few, number = self._rows_per_window() <= _ROWS_KEPT_FRESH, time() // WINDOW_S
+        is_stale = is_few and monotonic() - self._windows_at_s >= _WINDOWS_EVERY_S
+        if is_stale or number != self._window_number:
+            self._windows_at_s, self._window_number = monotonic(), number
+            await self._write_windows(with_open=is_few)
             await self._write_chunks()
 
-    async def _write_windows(self) -> None:
-        gateway = self._gateway
-        budgets = [gateway.installation, *(account.budget for account in gateway.accounts.values())]
-        spent_usd = [budget.spent_usd for budget in budgets]
-        for pool in gateway.all_pools():
-            pool.dispatcher.recount()
-        pending = self._unstored()
+    async def _write_windows(self, *, with_open: bool) -> None:
+        pending = self._unstored(with_open=with_open)
+        spent_usd = self._spent_usd(with_open=with_open)
         while pending:
             part, rows = [], 0
             while pending and rows < _ROWS_PER_WRITE:
                 part.append(pending.pop(0))
                 rows += part[-1][1].rows
             await self._write_part(part)
-        for budget, usd in zip(budgets, spent_usd, strict=True):
+        for budget, usd in spent_usd.items():
             budget.stored_usd = usd
 
     async def _write_part(self, part: list[tuple[ServedPool, Window]]) -> None:
@@ -105,14 +101,29 @@ class Books:
                 window.is_stored = False
             raise
 
-    def _unstored(self) -> list[tuple[ServedPool, Window]]:
-        pending, self._open_rows = [], 0
+    def _unstored(self, *, with_open: bool) -> list[tuple[ServedPool, Window]]:
+        pending = []
         for pool in self._gateway.all_pools():
-            current = pool.meter.window(time())
-            self._open_rows += max(w.rows for w in pool.meter.windows.values())
-            windows = pool.meter.windows.values()
-            pending += [(pool, w) for w in windows if w is current or not w.is_stored]
+            pool.dispatcher.recount()
+            *ended, current = pool.meter.windows.values()
+            pending += [(pool, window) for window in ended if not window.is_stored]
+            pending += [(pool, current)] if with_open else []
         return sorted(pending, key=lambda pair: pair[1].start_s)
+
+    def _spent_usd(self, *, with_open: bool) -> dict[Budget, float]:
+        """Each budget's spend that the database will know of after this write."""
+        gateway = self._gateway
+        budgets = [gateway.installation, *(account.budget for account in gateway.accounts.values())]
+        spent_usd = {budget: budget.spent_usd for budget in budgets}
+        for pool in () if with_open else gateway.all_pools():
+            for account, tally in pool.meter.window(time()).tallies.items():
+                usd = tally.device_us / 1e6 * pool.outcomes.usd_per_device_s
+                spent_usd[account.budget] -= usd
+                spent_usd[gateway.installation] -= usd
+        return spent_usd
+
+    def _rows_per_window(self) -> int:
+        return sum(pool.meter.rows_lately() for pool in self._gateway.all_pools())
 
     async def _write_chunks(self) -> None:
         for pool in self._gateway.all_pools():
@@ -129,7 +140,7 @@ class Books:
 
     def _forget(self) -> None:
         pools = self._gateway.all_pools()
-        windows_held = max(60, _ROWS_HELD // (1 + self._open_rows))
+        windows_held = max(60, _ROWS_HELD // (1 + self._rows_per_window()))
         for pool in pools:
             # A batch that is still out will add its time to the windows that it has run in.
             pool.meter.forget_stored(before_s=time() - pool.dispatcher.busy_for_ms() / 1000 - 1)

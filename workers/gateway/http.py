@@ -5,7 +5,6 @@ It also hides a caller that hangs up, whose request must never run.
 """
 
 import asyncio
-import logging
 from collections import deque
 from collections.abc import Callable
 from http import HTTPStatus
@@ -15,9 +14,7 @@ import httptools
 import orjson
 
 from workers.gateway.orders import Order
-from workers.gateway.rejections import Rejection
-
-log = logging.getLogger(__name__)
+from workers.gateway.rejections import Rejection, rejection_for
 
 JSON = b"content-type: application/json\r\n"
 
@@ -220,11 +217,8 @@ class Connection(asyncio.Protocol):
             exchange = self._unanswered[0]
             try:
                 self._app.handle(exchange)
-            except Rejection as rejection:
-                exchange.reject(rejection)
-            except Exception:
-                log.exception("A request could not be handled.")
-                exchange.reject(Rejection("internal", "The gateway failed. Its log says why."))
+            except Exception as error:
+                exchange.reject(rejection_for(error))
             exchange.body = b""
         self._is_handling = False
 

@@ -107,14 +107,14 @@ class Meter:
         self._sampled_s = time()
         self._open = Window.empty(self._sampled_s, revision)
         self._ends_s = self._open.start_s + WINDOW_S
-        self._replicas = 0
+        self._replicas = self._last_rows = 0
         self._forgotten = Window.empty(0, 0)
         self.windows = {self._open.start_s: self._open}  # Oldest first.
 
     def window(self, now_s: float) -> Window:
         """The open one. A clock that is set back reopens none, as that would overwrite it."""
         if now_s >= self._ends_s:
-            self._open.is_stored = False
+            self._open.is_stored, self._last_rows = False, self._open.rows
             self._open = Window.empty(now_s, self._revision)
             self._open.replicas = self._replicas
             self._ends_s = self._open.start_s + WINDOW_S
@@ -166,6 +166,10 @@ class Meter:
                     tally.first_active_s = started_s
                 if is_retried:
                     tally.retry_us += share_us
+
+    def rows_lately(self) -> int:
+        """The rows of the open window or of the one before, whichever has more."""
+        return max(self._open.rows, self._last_rows)
 
     def forget_stored(self, before_s: float) -> None:
         while len(self.windows) > 1:

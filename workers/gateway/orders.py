@@ -4,7 +4,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from workers.gateway.accounts import Account, Budget
-from workers.gateway.rejections import Rejection
+from workers.gateway.rejections import Rejection, rejection_for
 from workers.scheduling.queues import Request
 
 if TYPE_CHECKING:
@@ -66,19 +66,20 @@ class Order:
         budget.reserved_usd += usd
         self._reserved += ((budget, usd),)
 
-    def answer(self, item: Item, output: Any) -> bool:
-        """False when the outputs could not be sent as they are."""
+    def answer(self, item: Item, output: Any) -> Rejection | None:
+        """Returns what the caller got instead, if the outputs could not be sent as they are."""
         self._outputs[item.place] = output
         self._left -= 1
         if self._left or not self.is_open:
-            return True
+            return None
         self.close()
         try:
             self._reply(self._outputs)
-        except Rejection as rejection:
+        except Exception as error:  # One answer must not cost the rest of its batch theirs.
+            rejection = rejection_for(error)
             self._reply(rejection)
-            return False
-        return True
+            return rejection
+        return None
 
     def reject(self, item: Item, rejection: Rejection) -> None:
         if not self.is_open:

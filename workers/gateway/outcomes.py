@@ -76,11 +76,11 @@ class Outcomes:
         tallies = self.meter.window(time()).tallies
         for item, output in zip(batch, outputs, strict=True):
             account = item.order.account
-            tally = tallies[account]
-            if not item.order.answer(item, output):
-                tally.failed += 1
+            if rejection := item.order.answer(item, output):
+                self.meter.count(account, "refused" if rejection.status < 500 else "failed")
                 continue
             latency_ms = clock.now_ms() - item.arrived_ms
+            tally = tallies[account]
             tally.answered += 1
             tally.on_time += latency_ms <= account.slo_ms
             tally.latency_sum_ms += latency_ms

@@ -1,6 +1,9 @@
 """Every way in which the gateway says no."""
 
+import logging
 from math import ceil
+
+log = logging.getLogger(__name__)
 
 STATUSES = {
     "bad_request": 400,
@@ -30,3 +33,11 @@ class Rejection(Exception):
 
     def to_json(self) -> dict[str, dict[str, str]]:
         return {"error": {"code": self.code, "message": self.message}}
+
+
+def rejection_for(error: Exception) -> Rejection:
+    """What to tell the caller. A fault of the gateway's own is logged, and not shown."""
+    if isinstance(error, Rejection):
+        return error
+    log.error("A request could not be handled.", exc_info=error)
+    return Rejection("internal", "The gateway failed. Its log says why.")

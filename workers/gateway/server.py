@@ -28,6 +28,7 @@ log = logging.getLogger(__name__)
 
 _TICK_S = 0.1
 _CATALOG_EVERY_S = 0.5
+_MANY_TENANTS = 250
 _LAST_WRITE_TRIES = 3
 
 
@@ -63,7 +64,7 @@ class Server:
         await listener.start_serving()
         gc.freeze()  # Django's objects are for life, and need not be looked at again.
         async with asyncio.TaskGroup() as tasks:
-            tasks.create_task(self._every(_CATALOG_EVERY_S, self._refresh))
+            tasks.create_task(self._every(_CATALOG_EVERY_S, self._keep_fresh))
             tasks.create_task(self._every(_TICK_S, self._books.keep))
             tasks.create_task(self._every(_TICK_S, self._tick))
             tasks.create_task(self._every(1, self._each_second))
@@ -81,6 +82,11 @@ class Server:
                 log.exception("The gateway's upkeep failed, and it goes on serving.")
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._stopped.wait(), period_s)
+
+    async def _keep_fresh(self) -> None:
+        if len(self._gateway.catalog.tenants) > _MANY_TENANTS:
+            await asyncio.sleep(_CATALOG_EVERY_S)  # A long catalog is read half as often.
+        await self._refresh()
 
     async def _refresh(self) -> None:
         with suppress(Unreachable):

@@ -80,7 +80,9 @@ class Deadline:
         self._by_service.add(queue)
 
     def pick(self, pace: Pace) -> TenantQueue | None:
-        picked = self._choose(pace)
+        picked = self._by_deadline.first()
+        if not picked or self._flooding or not _has_time_for_all(picked, pace):
+            picked = self._choose(pace)
         if picked:
             self._last_served_ms = picked.served_ms
         return picked
@@ -127,6 +129,8 @@ class Deadline:
     def _first_flood(self) -> TenantQueue | None:
         while (queue := self._floods.first()) and queue not in self._flooding:
             self._floods.drop_first()
+        if queue is None:
+            self._flooding.clear()
         return queue
 
 
@@ -139,6 +143,13 @@ def policy_named(name: str, queues: Iterable[TenantQueue]) -> Policy:
         "weighted": _served_ms,
     }
     return Lowest(ranks[name], queues)
+
+
+def _has_time_for_all(earliest: TenantQueue, pace: Pace) -> bool:
+    """The usual case: everything that waits will be done well before the earliest deadline."""
+    now_ms, _, batch_ms, request_ms, _, depth, _ = pace
+    done_ms = now_ms + _BATCHES_IN_HAND * batch_ms + depth * request_ms
+    return done_ms < earliest.deadline_ms() and now_ms - earliest.overflowed_ms >= _FLOOD_MEMORY_MS
 
 
 def _floods(queue: TenantQueue, pace: Pace) -> bool:

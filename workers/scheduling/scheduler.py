@@ -53,8 +53,7 @@ class Scheduler(Generic[R]):
     ) -> None:
         """Take effect at once, also for the requests that are waiting."""
         self.knobs = knobs
-        if profile is not self.timing.profile:
-            self.timing.profile, self.timing.slowdown = profile, 1.0
+        self.timing.profile = profile
         self._has_sizes = profile is not None and len(profile.input_sizes) > 1
         self._watermark = knobs.priority_watermark or inf
         known = {slug: Terms(q.slo_ms, q.weight) for slug, q in self._queues.items()}
