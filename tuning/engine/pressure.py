@@ -89,6 +89,7 @@ def stretches(twin: Twin, arrivals: Arrivals, requests: int) -> list[Arrivals]:
     return [arrivals[busy : busy + requests], arrivals[quiet : quiet + few]]
 
 
-def with_even_gaps(arrivals: Arrivals, span_ms: float) -> Arrivals:
-    """The same requests without their bursts."""
-    return replace(arrivals, times_ms=np.linspace(0, span_ms, len(arrivals)))
+def without_bursts(arrivals: Arrivals, span_ms: float) -> Arrivals:
+    """The same requests, at Poisson times."""
+    times_ms = np.sort(np.random.default_rng(0).uniform(0, span_ms, len(arrivals)))
+    return replace(arrivals, times_ms=times_ms)

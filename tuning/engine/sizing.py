@@ -19,6 +19,7 @@ from workers.scheduling.knobs import Knobs
 REPLAY_S = 600
 _MOST_REQUESTS = 50_000
 _OPENING_MS = 10_000
+_MARGIN = 1.25
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,7 @@ def replicas_by_replay(
 ) -> Sizing:
     """The fewest replicas that hold the SLOs on `arrivals`: those of the last `REPLAY_S`.
 
-    Tenants that the cap itself cannot serve are left out, unless the pool is simply overloaded.
+    Tenants that the cap itself cannot serve are left out, as long as others remain to size for.
     """
     low, cap = knobs.min_replicas, knobs.max_replicas
     stretches = pressure.stretches(twin, arrivals, _MOST_REQUESTS)[:1]
@@ -46,13 +47,10 @@ def replicas_by_replay(
     bursty = too_bursty(exam, knobs, cap, lost)
     # More replicas cure neither a model that is too slow nor a timeout that is too long.
     beyond_help = {*bursty, *too_slow(exam), *exam.late_when_alone(knobs)}
-    if lost <= beyond_help and (
-        found := Exam(twin, stretches, {*excused, *beyond_help}).fewest(knobs, cap, low)
-    ):
-        reason = (
-            f"{counted(found, 'replica')} held the SLOs of all but {listed(sorted(beyond_help))}, "
-        )
-        return Sizing(found, reason + "which the cap could not serve either.", bursty)
+    if lost <= beyond_help and set(exam.busy.budgets) - exam.excused - set(bursty):
+        found = Exam(twin, stretches, {*excused, *beyond_help}).fewest(knobs, cap, low) or cap
+        held = f"{counted(found, 'replica')} held the SLOs of all but {listed(sorted(beyond_help))}"
+        return Sizing(found, f"{held}, which the cap could not serve either.", bursty)
     return Sizing(cap, f"Even the cap of {counted(cap, 'replica')} missed an SLO.", bursty)
 
 
@@ -66,15 +64,17 @@ def too_bursty(
     exam: Exam, knobs: Knobs, replicas: int, suspects: Collection[str]
 ) -> tuple[str, ...]:
     """Those that miss their SLO with `replicas` to themselves, and would not without bursts."""
-    arrivals, found = exam.busy.arrivals, []
-    for slug in sorted(suspects):
-        own = arrivals.only([slug])
-        even = pressure.with_even_gaps(own, arrivals.span_ms)
-        if not Exam(exam.twin, [own]).holds(knobs, replicas) and Exam(exam.twin, [even]).holds(
-            knobs, replicas
-        ):
-            found.append(slug)
-    return tuple(found)
+    arrivals = exam.busy.arrivals
+
+    def holds(own: Arrivals) -> bool:
+        return Exam(exam.twin, [own]).holds(knobs, replicas)
+
+    def is_too_bursty(own: Arrivals) -> bool:
+        # With a margin, or chance alone would name a steady tenant whose load is near capacity.
+        return not holds(own) and holds(pressure.without_bursts(own, arrivals.span_ms / _MARGIN))
+
+    own = arrivals.only(suspects).by_tenant()
+    return tuple(slug for slug in sorted(own) if is_too_bursty(own[slug]))
 
 
 class Deployment:

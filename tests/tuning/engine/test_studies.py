@@ -3,6 +3,8 @@ from dataclasses import replace
 from decimal import Decimal
 
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 
 from tenants.errors import Invalid
 from tests.tuning.engine.pools import (
@@ -15,11 +17,13 @@ from tests.tuning.engine.pools import (
     poisson,
 )
 from tuning.engine.advice import Device, Question, advise
+from tuning.engine.arrivals import Arrivals
+from tuning.engine.replay import Replay
 from tuning.engine.situation import Situation
 from tuning.engine.thresholds import Thresholds
 from tuning.engine.traffic import Burst, Traffic, draw
 from tuning.engine.whatif import checked_what_if, what_if
-from workers.scheduling.knobs import Knobs
+from workers.scheduling.knobs import POLICIES, Knobs
 from workers.scheduling.profile import Point, Profile
 
 OWN = Device("big", BATCHES_WELL, Decimal(2))
@@ -175,3 +179,30 @@ def test_what_if_everyone_left():
 def test_a_bad_question_is_refused(question, words):
     with pytest.raises(Invalid, match=words):
         answer(question)
+
+
+@settings(max_examples=25, deadline=None, derandomize=True)
+@given(
+    st.lists(
+        st.tuples(st.sampled_from([0, 0.5, 20, 1e7]), st.sampled_from("ab")),
+        min_size=1,
+        max_size=40,
+    ),
+    st.sampled_from([5, 10, 30, 1000]),
+    st.sampled_from(
+        [BATCHES_WELL, LINEAR, Profile([Point(1, 10)]), Profile([Point(1, 10), Point(2, 4)])]
+    ),
+    st.sampled_from([1, 5, 64]),
+    st.sampled_from(POLICIES),
+)
+def test_any_small_trace_gets_advice_whose_target_holds(rows, slo_ms, profile, replicas, policy):
+    arrivals = Arrivals.of(*zip(*rows, strict=True))
+    knobs = exact_knobs(replicas, max_batch=profile.largest_batch, policy=policy)
+    twin = exact_twin(profile, a=slo_ms, b=100)
+    advice = advise(
+        Question(offline(twin, knobs, arrivals, min_requests=1), [Device("gpu", profile)])
+    )
+    json.dumps(advice, allow_nan=False)
+    assert (advice["fix_first"] == "hardware") == (slo_ms < 10 and "a" in arrivals.tenants)
+    if target := advice["target"]:
+        assert not Replay(twin, arrivals).run(exact_knobs(**target), target["replicas"]).breached

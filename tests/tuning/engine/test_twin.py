@@ -174,9 +174,16 @@ def test_a_tenant_too_bursty_for_the_cap_is_named_and_left_out_of_the_sizing():
     assert (sizing.replicas, sizing.too_bursty) == (1, ("spiky",))
 
 
-def test_a_steady_overload_gets_the_cap_and_is_not_called_bursty():
-    sizing = replicas_by_replay(exact_twin(a=100), Knobs(max_replicas=2), poisson(3, a=2000))
+@pytest.mark.parametrize("rate", [1200, 2000])
+def test_a_steady_overload_gets_the_cap_and_is_not_called_bursty(rate):
+    sizing = replicas_by_replay(exact_twin(a=60), Knobs(max_replicas=2), poisson(3, a=rate))
     assert (sizing.replicas, sizing.too_bursty) == (2, ())
+
+
+def test_a_pool_whose_only_tenant_is_too_bursty_gets_its_cap():
+    arrivals = draw([Traffic("spiky", burst=Burst(900, 0, 10))], 20)
+    sizing = replicas_by_replay(exact_twin(spiky=100), Knobs(max_replicas=4), arrivals)
+    assert (sizing.replicas, sizing.too_bursty) == (4, ("spiky",))
 
 
 def live(slowdown, rate=300, knobs=None):
