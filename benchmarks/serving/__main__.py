@@ -6,9 +6,10 @@ import shutil
 import subprocess
 import sys
 import time
+import traceback
 
 from benchmarks.serving import churn, minilm, overhead, overload, peers, tenants
-from benchmarks.serving.report import tell
+from benchmarks.serving.report import Row, tell
 from tests.stack import ROOT
 from workers.runtime.models.base import Permissions
 from workers.runtime.models.hub import fetch
@@ -36,12 +37,21 @@ def main(names: list[str]) -> None:
         _prepare_and_isolate(names)
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
-    rows = []
+    rows: list[Row] = []
+    broken = []
     for name in names or PARTS:
         started = time.monotonic()
-        rows += parts[name]()
+        try:
+            for row in parts[name]():
+                tell(str(row))
+                rows.append(row)
+        except Exception:  # The other parts' minutes are not thrown away.
+            traceback.print_exc()
+            broken.append(name)
         tell(f"{name} took {time.monotonic() - started:.0f} s")
     print("| Measure | Target | Result | |", "|---|---|---|---|", *rows, sep="\n")
+    if broken:
+        sys.exit(f"These parts did not run to the end: {', '.join(broken)}.")
 
 
 def _prepare_and_isolate(names: list[str]) -> None:

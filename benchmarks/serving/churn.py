@@ -1,15 +1,16 @@
 """Count the requests lost while a pool is scaled, retuned, rolled out and killed."""
 
-import asyncio
 import json
 import os
 import signal
 import sqlite3
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from typing import Any
 
-from benchmarks.serving.clients import Endpoint, Outcome, open_loop, poisson
+from benchmarks.serving.clients import Endpoint
+from benchmarks.serving.open_loop import Outcome, open_loop, poisson
 from benchmarks.serving.ours import Batchwright, batchwright, pool, python_model
 from benchmarks.serving.report import Row
 from tests.stack import wait_for
@@ -22,7 +23,7 @@ _IS_LIVE = "select live_revision = revision from workers_pool, workers_poolstatu
 
 def churn() -> Iterator[Row]:
     with batchwright({"a": 10_000}, pool("churn", ["a"], MODEL)) as stack:
-        outcomes = asyncio.run(_under_load(stack, stack.ready("a", "churn")))
+        outcomes = _under_load(stack, stack.ready("a", "churn"))
     lost = sum(
         one.status != 200 or json.loads(one.body)["output"] != one.call.value for one in outcomes
     )
@@ -35,12 +36,13 @@ def churn() -> Iterator[Row]:
     )
 
 
-async def _under_load(stack: Batchwright, endpoint: Endpoint) -> list[Outcome]:
-    rounds = asyncio.create_task(asyncio.to_thread(_rounds, stack))
+def _under_load(stack: Batchwright, endpoint: Endpoint) -> list[Outcome]:
     calls = poisson(endpoint, range(PER_S * 900), PER_S)
-    outcomes = await open_loop(calls, until=lambda outcomes: rounds.done())
-    assert rounds.done(), "The load ended before the rounds did."
-    await rounds
+    with ThreadPoolExecutor() as threads:
+        rounds = threads.submit(_rounds, stack)
+        outcomes = open_loop(calls, until=lambda outcomes: rounds.done())
+        assert rounds.done(), "The load ended before the rounds did."
+        rounds.result()
     return outcomes
 
 

@@ -1,20 +1,15 @@
-"""Load: wrk for peak rates, and an open-loop client for latency."""
+"""What to call and with which texts, and wrk for peak rates."""
 
-import asyncio
 import json
-import math
 import random
 import subprocess
 import tempfile
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-import aiohttp
 import httpx
-import numpy as np
 
 WORDS = ("the", "old", "house", "by", "river", "was", "full", "of", "light", "and", "rain", "fell")
 
@@ -67,71 +62,12 @@ def wrk(endpoints: Sequence[Endpoint], value: Any, connections: int, seconds: in
     return Peak((requests - errors) / duration_us * 1e6, p50_us / 1000)
 
 
-class Call(NamedTuple):
-    at_s: float
-    endpoint: Endpoint
-    value: Any
-
-
-class Outcome(NamedTuple):
-    call: Call
-    status: int  # 0 when there was no answer.
-    latency_ms: float
-    body: bytes
-
-    def is_on_time(self, slo_ms: float) -> bool:
-        return self.status == 200 and self.latency_ms <= slo_ms
-
-
 def text(tokens: int) -> str:
     return " ".join(WORDS[n % len(WORDS)] for n in range(tokens - 2))
 
 
 def mixed_texts(count: int) -> list[str]:
-    """8 to 128 tokens, log-uniform. Evenly spaced and shuffled, so a short run has the true mean."""
+    """8 to 128 tokens, log-uniform. Evenly spaced and shuffled, so a few have the true mean."""
     texts = [text(round(8 * 16 ** ((n + 0.5) / count))) for n in range(count)]
     random.Random(0).shuffle(texts)
     return texts
-
-
-def poisson(endpoint: Endpoint, values: Sequence[Any], per_s: float, seed: int = 1) -> list[Call]:
-    """The same seed gives the same pattern at any rate."""
-    chance = random.Random(seed)
-    times_s = sorted(chance.uniform(0, len(values) / per_s) for _ in values)
-    return [Call(at_s, endpoint, value) for at_s, value in zip(times_s, values, strict=True)]
-
-
-async def open_loop(
-    calls: Sequence[Call], until: Callable[[list[Outcome]], bool] = lambda outcomes: False
-) -> list[Outcome]:
-    """Send each call at its time, whatever has been answered, and time it from then."""
-    outcomes: list[Outcome] = []
-
-    async def send(call: Call) -> None:
-        headers, body = call.endpoint.request(call.value)
-        try:
-            async with session.post(call.endpoint.url, data=body, headers=headers) as reply:
-                status, answer = reply.status, await reply.read()
-        except (aiohttp.ClientError, TimeoutError):
-            status, answer = 0, b""
-        outcomes.append(Outcome(call, status, (time.monotonic() - start - call.at_s) * 1e3, answer))
-
-    async with (
-        aiohttp.ClientSession(
-            connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(60)
-        ) as session,
-        asyncio.TaskGroup() as sending,
-    ):
-        start = time.monotonic()
-        for call in sorted(calls, key=lambda call: call.at_s):
-            await asyncio.sleep(start + call.at_s - time.monotonic())
-            if until(outcomes):
-                break
-            sending.create_task(send(call))
-    return outcomes
-
-
-def p99_ms(outcomes: Sequence[Outcome]) -> float:
-    """A request that was not answered counts as endlessly late."""
-    latencies = [one.latency_ms if one.status == 200 else math.inf for one in outcomes]
-    return float(np.percentile(latencies, 99, method="inverted_cdf"))

@@ -1,6 +1,5 @@
 """The highest rate of mixed-length texts that MiniLM serves with 99% on time."""
 
-import asyncio
 import time
 from collections.abc import Iterator
 from dataclasses import replace
@@ -8,8 +7,9 @@ from dataclasses import replace
 import numpy as np
 
 from benchmarks.serving import peers
-from benchmarks.serving.clients import Endpoint, Outcome, mixed_texts, open_loop, poisson
+from benchmarks.serving.clients import Endpoint, mixed_texts
 from benchmarks.serving.handlers.served import MINILM
+from benchmarks.serving.open_loop import Outcome, open_loop, poisson
 from benchmarks.serving.ours import NO_WAIT, batchwright, pool
 from benchmarks.serving.peers import Peer
 from benchmarks.serving.report import Row, tell
@@ -79,9 +79,9 @@ def highest_rate(name: str, endpoint: Endpoint, floor: float) -> float:
 def _burst_rate(endpoint: Endpoint) -> float:
     """A warm-up, and where the search starts."""
     calls = poisson(endpoint, mixed_texts(24), per_s=1000)
-    asyncio.run(open_loop(calls))
+    open_loop(calls)
     started = time.monotonic()
-    asyncio.run(open_loop(calls))
+    open_loop(calls)
     return len(calls) / (time.monotonic() - started)
 
 
@@ -89,4 +89,4 @@ def _is_on_time(endpoint: Endpoint, per_s: float) -> bool:
     def is_lost(outcomes: list[Outcome]) -> bool:
         return sum(not one.is_on_time(SLO_MS) for one in outcomes) > len(TEXTS) / 100
 
-    return not is_lost(asyncio.run(open_loop(poisson(endpoint, TEXTS, per_s), until=is_lost)))
+    return not is_lost(open_loop(poisson(endpoint, TEXTS, per_s), until=is_lost))

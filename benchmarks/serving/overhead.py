@@ -55,12 +55,9 @@ def sweep() -> Iterator[Row]:
     for peer in tried:
         with peers.running(peer) as endpoint:
             wrk([endpoint], "x", CONNECTIONS, 1)
-            rate, p50_ms = (
-                wrk([endpoint], "x", CONNECTIONS, 2).per_s,
-                wrk([endpoint], "x", 1, 1).p50_ms,
-            )
-        tell(str(row := Row(repr(peer), "", f"{rate:,.0f} requests/s; p50 {p50_ms:.2f} ms")))
-        yield row
+            rate = wrk([endpoint], "x", CONNECTIONS, 2).per_s
+            p50_ms = wrk([endpoint], "x", 1, 1).p50_ms
+        yield Row(repr(peer), "", f"{rate:,.0f} requests/s; p50 {p50_ms:.2f} ms")
 
 
 def _start(name: str, servers: ExitStack) -> tuple[Endpoint, Endpoint]:

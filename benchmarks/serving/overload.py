@@ -1,10 +1,11 @@
 """A quiet tenant beside a flood, and goodput past capacity, on MiniLM."""
 
-import asyncio
+from collections import Counter
 from collections.abc import Iterator
 
-from benchmarks.serving.clients import Endpoint, open_loop, p99_ms, poisson, text, wrk
+from benchmarks.serving.clients import Endpoint, text, wrk
 from benchmarks.serving.minilm import MODEL
+from benchmarks.serving.open_loop import open_loop, p99_ms, poisson
 from benchmarks.serving.ours import batchwright, pool
 from benchmarks.serving.report import Row, tell
 
@@ -28,9 +29,12 @@ def _flood(quiet: Endpoint, loud: Endpoint, capacity: float) -> Row:
     batch_ms = MAX_BATCH / capacity * 1000
     calls = poisson(quiet, [TEXT] * round(capacity * 0.15 * SECONDS), capacity * 0.15)
     flood = poisson(loud, [TEXT] * round(capacity * 10 * SECONDS), capacity * 10, seed=2)
-    alone_ms = p99_ms(asyncio.run(open_loop(calls)))
-    outcomes = asyncio.run(open_loop(calls + flood))
-    beside_ms = p99_ms([one for one in outcomes if one.call.endpoint is quiet])
+    alone_ms = p99_ms(open_loop(calls))
+    outcomes = open_loop(calls + flood)
+    beside = [one for one in outcomes if one.call.endpoint is quiet]
+    for name, some in (("all", outcomes), ("quiet", beside)):
+        tell(f"statuses, {name}: {dict(Counter(one.status for one in some))}")
+    beside_ms = p99_ms(beside)
     batches = (beside_ms - alone_ms) / batch_ms
     return Row(
         "A quiet tenant's p99 while another floods at 10x capacity",
@@ -46,7 +50,7 @@ def _goodput(loud: Endpoint, capacity: float) -> Row:
     from_s = 2 * LOUD_SLO_MS / 1000
     on_time = sum(
         one.is_on_time(LOUD_SLO_MS) and from_s <= one.call.at_s + one.latency_ms / 1000 < SECONDS
-        for one in asyncio.run(open_loop(calls))
+        for one in open_loop(calls)
     )
     goodput = on_time / (SECONDS - from_s)
     result = f"{goodput / capacity:.0%}: {goodput:.0f}/s of {capacity:.0f}/s"
