@@ -138,4 +138,5 @@ def _value(knobs: Knobs, knob: str) -> Any:
 def moved(knobs: Knobs, move: Move) -> Knobs:
     knob, value = move
     names = ("min_replicas", "max_replicas") if knob == REPLICAS else (knob,)
-    return replace(knobs, **dict.fromkeys(names, value))
+    values: dict[str, Any] = dict.fromkeys(names, value)
+    return replace(knobs, **values)

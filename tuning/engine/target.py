@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from math import ceil
+from typing import Any
 
 from tuning.engine import pressure, search
 from tuning.engine.arrivals import Arrivals
@@ -101,7 +102,7 @@ def deployed(situation: Situation, forecast: Forecast, target: Target) -> Knobs:
         count = next(allowed, needed)
         return replace(target.knobs, min_replicas=count, max_replicas=count)
     best = replace(target.knobs, max_replicas=max(now.max_replicas, needed))
-    options = {
+    options: dict[str, tuple[Any, ...]] = {
         "min_replicas": (needed, (needed + now.min_replicas + 1) // 2, ceil(needed / 2), 1),
         "scale_cooldown_s": (30, 90, 300),
         "scale_load": () if situation.twin.sizes_autoscaler else (0.5, 0.7, 0.85),

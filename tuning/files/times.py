@@ -73,7 +73,7 @@ def times_ns(column: Column, spelling: Spelling) -> tuple[list[int], str]:
 
 def _unit(column: Column, values: list[Decimal]) -> str:
     low, high = min(values), max(values)
-    is_like_days = _SPREADSHEET_2020 <= low <= high <= min(low + 366, _SPREADSHEET_2035)
+    is_like_days = _SPREADSHEET_2020 <= low <= _SPREADSHEET_2035 and high - low <= 366
     if is_like_days and low != round(low, 4) and not _named_unit(column.header):
         problem = "may be seconds or a spreadsheet's date. Say which with --time-unit s|days."
         raise column.fault(values.index(low), problem)

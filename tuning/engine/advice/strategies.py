@@ -158,7 +158,9 @@ def _devices_usd(layout: Layout) -> Decimal | None:
 
 
 def _penalties_usd(question: Question, layout: Layout) -> Decimal:
-    return sum((question.penalties_usd.get(slug, 0) for slug in layout.breached), Decimal(0))
+    return sum(
+        (question.penalties_usd.get(slug, Decimal(0)) for slug in layout.breached), Decimal(0)
+    )
 
 
 def _tenant_costs(layout: Layout, pool: SizedPool) -> dict[str, TenantCost]:

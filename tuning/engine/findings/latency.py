@@ -1,7 +1,7 @@
 """Findings about what tenants feel."""
 
 from collections.abc import Sequence
-from statistics import median
+from statistics import linear_regression, median
 
 import numpy as np
 
@@ -143,4 +143,5 @@ def _rise_ms_per_week(days: Sequence[Day], rules: Thresholds) -> float:
     ]
     if len(points) < _FEWEST_DAYS or _correlation(points) < _STEADY_TREND:
         return 0
-    return float(np.polyfit(*np.array(points).T, deg=1)[0])
+    weeks, p99s_ms = zip(*points, strict=True)
+    return linear_regression(weeks, p99s_ms).slope

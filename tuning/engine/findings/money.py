@@ -48,7 +48,9 @@ def cost_outpaces_volume(pool: PoolSummary, rules: Thresholds) -> Finding | None
 
 def _totals(days: Iterable[Day], starts_s: list[float]) -> tuple[Decimal, int]:
     chosen = [day for day in days if day.start_s in starts_s]
-    return sum((day.usd or 0 for day in chosen), Decimal(0)), sum(day.requests for day in chosen)
+    return sum((day.usd or Decimal(0) for day in chosen), Decimal(0)), sum(
+        day.requests for day in chosen
+    )
 
 
 def budget_burn(pool: PoolSummary, rules: Thresholds) -> Finding | None:
