@@ -19,9 +19,12 @@ from workers.scheduling.autoscaling import Autoscaler, Demand, capacity_per_s
 from workers.scheduling.profile import Profile
 from workers.scheduling.routing import Router
 from workers.scheduling.scheduler import Scheduler
+from workers.scheduling.settling import Mark, next_mark
 
 # How long requests wait for the replacement of a pool's last replica, at the least.
 _REPLACEMENT_WAIT_S = 60
+# A tenant's SLO counts for this long after its last request.
+_ACTIVE_MS = 60_000
 
 
 class Status(NamedTuple):
@@ -56,7 +59,7 @@ class ServedPool:
         self._rehome = rehome
         self._autoscaler = Autoscaler(wanted_replicas)
         self._arrivals = 0
-        self._revised_ms = -inf
+        self._mark: Mark | None = None  # Set until the live revision has settled.
         self._settled_at_s: float | None = time()
         self._profile: Profile | None = None
         self.configure(entry)
@@ -74,7 +77,9 @@ class ServedPool:
             self.dispatcher.memory.forget()
         self._configure_scheduler()
         if entry.revision != old.revision:
-            self._revised_ms, self._settled_at_s = clock.now_ms(), None
+            now_ms = clock.now_ms()
+            self._mark = Mark(now_ms, now_ms - self.dispatcher.oldest_ms())
+            self._settled_at_s = None
             self._settle()
         self.autoscale()
 
@@ -142,7 +147,7 @@ class ServedPool:
         """Call it about once a second."""
         now_ms, timing, capacity = clock.now_ms(), self.scheduler.timing, None
         if self._profile:
-            slo_ms = self._tightest_slo_ms(now_ms - 60_000) / timing.slowdown
+            slo_ms = self._tightest_slo_ms(now_ms - _ACTIVE_MS) / timing.slowdown
             size, batch = round(timing.padded_size) or 1, self.scheduler.knobs.max_batch
             capacity = capacity_per_s(self._profile, batch, slo_ms, size) / timing.slowdown
         demand = Demand(
@@ -169,8 +174,12 @@ class ServedPool:
         )
 
     def _settle(self) -> None:
-        """A revision has settled once every request that arrived before it has its answer."""
-        if self._settled_at_s is None and self.dispatcher.oldest_ms() >= self._revised_ms:
+        if self._mark is None:
+            return
+        now_ms = clock.now_ms()
+        slo_ms = self._tightest_slo_ms(now_ms - _ACTIVE_MS)
+        self._mark = next_mark(self._mark, now_ms, self.dispatcher.oldest_ms(), slo_ms)
+        if self._mark is None:
             self._settled_at_s = time()
             self.meter.settle(self.entry.revision, self._settled_at_s)
 

@@ -9,7 +9,7 @@ class PoolStatus(models.Model):
     pool = models.OneToOneField(Pool, models.CASCADE, primary_key=True, related_name="status")
     reported_at = models.DateTimeField()
     live_revision = models.PositiveIntegerField()
-    # When the last request that arrived under an older revision was answered.
+    # When the backlog from before this revision had been answered.
     settled_at = models.DateTimeField(null=True, blank=True)
     wanted_replicas = models.PositiveIntegerField()
     ready_replicas = models.PositiveIntegerField()

@@ -43,6 +43,8 @@ class Scheduler(Generic[R]):
         self._crowded: dict[TenantQueue, None] = {}
         self._policy: Policy | None = None  # Built only while more wait than a batch holds.
         self._overload = Overload()
+        self._timeout_at_ms = self._deadline_ms = inf
+        self._largest_size = self._total_size = 0
         self._picks = 0
         self._served_ms = 0.0
         self._priority_places = 0.0

@@ -42,7 +42,7 @@ async def start(gateway: Gateway, host: str) -> grpc.aio.Server:
     handlers = {name: _handler(gateway, name, method) for name, method in _METHODS.items()}
     server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
     asked = settings.GRPC_PORT
-    ports = [_USUAL_PORT, 0] if asked == "auto" else [asked]
+    ports = [_USUAL_PORT, 0] if asked == "auto" else [int(asked)]
     gateway.grpc_port = next(filter(None, (_listen(server, host, port) for port in ports)), None)
     if gateway.grpc_port is None:
         raise Invalid(f"gRPC cannot listen on {host}:{ports[0]}. Set BATCHWRIGHT_GRPC_PORT.")

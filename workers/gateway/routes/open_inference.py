@@ -118,9 +118,14 @@ def _parameters(owner: dict[str, Any]) -> dict[str, Any]:
 
 
 def _respond(exchange: Exchange, slug: str, tensors: list[Tensor], wishes: _Wishes) -> None:
-    outputs, raws = [], []
+    outputs: list[dict[str, Any]] = []
+    raws = []
     for tensor in tensors:
-        output = {"name": tensor.name, "datatype": tensor.datatype, "shape": tensor.values.shape}
+        output: dict[str, Any] = {
+            "name": tensor.name,
+            "datatype": tensor.datatype,
+            "shape": tensor.values.shape,
+        }
         if wishes.binary_by_name.get(tensor.name, wishes.binary_by_default):
             raws.append(tensor.raw())
             outputs.append(output | {"parameters": {"binary_data_size": len(raws[-1])}})
