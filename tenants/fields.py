@@ -56,9 +56,9 @@ def within(name: str) -> Iterator[None]:
 
 
 def differences(old: Mapping[str, Any], new: Mapping[str, Any]) -> dict[str, dict[str, Any]]:
-    """{"slo.latency_ms": {"from": 200, "to": 100}} for each field of `new` that differs."""
-    found = {}
-    for name, value in new.items():
+    """{"slo.latency_ms": {"from": 200, "to": 100}} for each field that differs."""
+    found: dict[str, dict[str, Any]] = {}
+    for name, value in {**dict.fromkeys(old), **new}.items():
         if isinstance(value, Mapping) and isinstance(old.get(name), Mapping):
             found |= {f"{name}.{path}": d for path, d in differences(old[name], value).items()}
         elif value != old.get(name):

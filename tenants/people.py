@@ -136,7 +136,7 @@ def create_token(
     wanted = Role(check.checked_field("role", role or lower_role(owner.role, by.role), _ROLE))
     by.require(wanted)
     if not owner.is_active:
-        raise Conflict(f"{owner.username} is deactivated.")
+        raise Conflict(f"{owner.username} is deactivated, and cannot own a token.")
     if not owner.actor.may(wanted):
         raise Forbidden(f"A token cannot outrank its owner: {owner.username} is {owner.role}.")
     if wanted == Role.TENANT and owner.tenant_id is None:

@@ -170,7 +170,7 @@ def measure_again(pool: Pool, *, by: Actor) -> None:
 def check_new_pool(pool: Pool) -> None:
     """Raise Invalid when its knobs name a pool or a tenant that cannot serve."""
     with check.within("knobs"):
-        check_names(pool.slug, pool.setting, pool.tenants.all(), is_new=True)
+        check_names(pool.slug, pool.setting, list(pool.tenants.all()), is_new=True)
 
 
 def _write(pool: Pool, given: dict[str, Any], by: Actor) -> None:

@@ -5,7 +5,6 @@ from typing import Any
 
 from django.http import Http404
 from rest_framework import serializers
-from rest_framework.exceptions import MethodNotAllowed
 from rest_framework.request import Request
 from rest_framework.response import Response
 from rest_framework.viewsets import GenericViewSet
@@ -43,10 +42,8 @@ class Routes(GenericViewSet):
         return actor
 
     def initial(self, request: Request, *args: Any, **kwargs: Any) -> None:
-        if self.action in (None, "metadata"):
-            raise MethodNotAllowed(request.method or "")
         super().initial(request, *args, **kwargs)
-        if self.action.startswith("create") and request.headers.get(receipts.HEADER):
+        if self.action == "create" and request.headers.get(receipts.HEADER):
             self.post = receipts.once(self.post, self.shown_once)  # type: ignore[has-type]
 
     def filter_queryset(self, queryset: Any) -> Any:

@@ -42,7 +42,7 @@ class BillingRoutes(Routes):
     def edit_billing(self, request: Request) -> Response:
         """Omitted fields stay."""
         actions.update_billing(request.data, by=self.actor)
-        return self.billing(request)
+        return Response(actions.billing_fields())
 
 
 class PriceSerializer(Input):

@@ -42,7 +42,7 @@ class AppliedSerializer(serializers.Serializer):
 @extend_schema(tags=["configuration"])
 class DeclaredRoutes(Routes):
     @extend_schema(
-        parameters=[ApplyQuery], request={_YAML: OpenApiTypes.STR}, responses=AppliedSerializer
+        parameters=[ApplyQuery], request={_YAML: OpenApiTypes.OBJECT}, responses=AppliedSerializer
     )
     @action(["post"], detail=False)
     def apply(self, request: Request) -> Response:

@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+from django.core.exceptions import SuspiciousOperation
 from django.db import IntegrityError, OperationalError
 from django.http import Http404, HttpRequest, JsonResponse
 from django.urls import resolve
@@ -61,6 +62,8 @@ def _described(error: Exception) -> tuple[int, str, str]:
             return error.status_code, str(error.detail), ""
         case Http404():
             return 404, str(error) or "There is no such thing.", ""
+        case SuspiciousOperation():
+            return 400, "The request is malformed, or has too many parameters.", ""
         case IntegrityError():
             return 409, "Another request wrote the same thing at the same time.", ""
         case OperationalError():

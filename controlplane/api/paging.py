@@ -14,7 +14,7 @@ class Paging(PageNumberPagination):
 
     def get_page_size(self, request: Request) -> int:
         asked = request.query_params.get("page_size", str(self.page_size))
-        if not (asked.isdecimal() and len(asked) < 20 and int(asked) > 0):
+        if not (asked.isdecimal() and len(asked) < 1000 and int(asked) > 0):
             raise Invalid("page_size must be a whole number above 0.", "page_size")
         return min(int(asked), self.max_page_size)
 
@@ -23,7 +23,7 @@ class Paging(PageNumberPagination):
             "page": "Counted from 1.",
             "page_size": f"{self.page_size} unless given, and at most {self.max_page_size:,}.",
         }
-        schema = {"type": "integer", "minimum": 1, "format": "int32"}
+        schema = {"type": "integer", "minimum": 1}
         return [
             {"name": name, "in": "query", "description": description, "schema": schema}
             for name, description in described.items()

@@ -13,6 +13,7 @@ from rest_framework.response import Response
 from controlplane.api.base import Input, Routes
 from controlplane.api.fields import Moment, Slug, Text
 from controlplane.api.periods import PeriodQuery
+from controlplane.api.switches import SwitchFilter
 from controlplane.api.tenants import CredentialSerializer
 from tenants import people
 from tenants.access import Role
@@ -45,7 +46,7 @@ class NewPasswordSerializer(UserSerializer):
 class UserFilter(filters.FilterSet):
     role = filters.ChoiceFilter(choices=ROLES)
     tenant = filters.CharFilter("tenant__slug")
-    is_active = filters.BooleanFilter()
+    is_active = SwitchFilter()
 
 
 class UserRoutes(mixins.ListModelMixin, mixins.RetrieveModelMixin, Routes):
@@ -98,7 +99,7 @@ class NewTokenSerializer(TokenSerializer):
 
 class TokenFilter(filters.FilterSet):
     owner = filters.CharFilter("owner__username")
-    revoked = filters.BooleanFilter("revoked_at", "isnull", exclude=True)
+    revoked = SwitchFilter("revoked_at", "isnull", exclude=True)
 
 
 class TokenRoutes(mixins.ListModelMixin, mixins.RetrieveModelMixin, Routes):

@@ -13,8 +13,7 @@ from rest_framework.response import Response
 
 from tenants import fields as check
 from tenants.errors import Conflict
-from tenants.models import Token
-from tenants.models.people import Receipt
+from tenants.models import Receipt, Token
 
 HEADER = "Idempotency-Key"
 KEPT_FOR = timedelta(hours=24)
@@ -28,7 +27,7 @@ def once(handler: Callable[..., Response], secrets: Iterable[str]) -> Callable[.
         request_digest = _digest(request)
         with transaction.atomic():
             # The lock makes a repeat wait for a first request that is still running.
-            token = Token.objects.select_for_update().get(pk=request.auth.pk)  # type: ignore[union-attr]
+            token = Token.objects.select_for_update().get(pk=request.auth.pk)
             Receipt.objects.filter(created_at__lt=timezone.now() - KEPT_FOR).delete()
             if receipt := token.receipts.filter(key=key).first():
                 return _repeated(receipt, request_digest)

@@ -34,7 +34,7 @@ class ErrorSerializer(serializers.Serializer):
     error = ProblemSerializer()
 
 
-class TokenScheme(OpenApiAuthenticationExtension):  # type: ignore[no-untyped-call]
+class TokenScheme(OpenApiAuthenticationExtension):
     target_class = TokenAuthentication
     name = "token"
 
@@ -56,7 +56,7 @@ class Schema(AutoSchema):
         return operation
 
     def get_override_parameters(self) -> list[Any]:
-        if not self.view.action.startswith("create"):  # type: ignore[attr-defined]
+        if self.view.action != "create":  # type: ignore[attr-defined]
             return []
         meaning = (
             "Sent again within 24 hours, the request gets its first answer and creates nothing."

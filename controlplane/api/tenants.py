@@ -13,6 +13,7 @@ from rest_framework.response import Response
 from controlplane.api.archives import ARCHIVED, ArchivingRoutes
 from controlplane.api.base import Input, Routes
 from controlplane.api.fields import KeywordSerializer, Moment, Slug, Text, Usd
+from controlplane.api.switches import SwitchFilter
 from controlplane.declared import declared_tenants, save_tenant
 from tenants import actions
 from tenants.access import Role
@@ -144,7 +145,7 @@ class NewKeySerializer(KeySerializer):
 
 class KeyFilter(filters.FilterSet):
     tenant = filters.CharFilter("tenant__slug")
-    revoked = filters.BooleanFilter("revoked_at", "isnull", exclude=True)
+    revoked = SwitchFilter("revoked_at", "isnull", exclude=True)
 
 
 class KeyRoutes(mixins.ListModelMixin, mixins.RetrieveModelMixin, Routes):

@@ -64,13 +64,13 @@ class TunerRoutes(PoolPartRoutes):
     def pause(self, request: Request, slug: str) -> Response:
         """Pause this pool's tuner. A rollback still happens."""
         controls.set_paused(self.get_object(), True, by=self.actor)
-        return self.tuner(request, slug)
+        return self.show(_tuner_of(self.get_object()))
 
     @extend_schema(request=None)
     @action(["post"], detail=True)
     def resume(self, request: Request, slug: str) -> Response:
         controls.set_paused(self.get_object(), False, by=self.actor)
-        return self.tuner(request, slug)
+        return self.show(_tuner_of(self.get_object()))
 
 
 class TuningSettingsSerializer(serializers.Serializer):
@@ -99,20 +99,20 @@ class TuningSettingsRoutes(Routes):
     def edit_tuning(self, request: Request) -> Response:
         """Omitted fields and thresholds stay."""
         controls.update_settings(request.data, by=self.actor)
-        return self.tuning(request)
+        return self.show(TuningSettings.current())
 
     @extend_schema(request=None)
     @action(["post"], detail=False, url_path="tuning/pause", writes=Role.OPERATOR)
     def pause_all(self, request: Request) -> Response:
         """Pause every pool's tuner. A rollback still happens."""
         controls.set_paused(None, True, by=self.actor)
-        return self.tuning(request)
+        return self.show(TuningSettings.current())
 
     @extend_schema(request=None)
     @action(["post"], detail=False, url_path="tuning/resume", writes=Role.OPERATOR)
     def resume_all(self, request: Request) -> Response:
         controls.set_paused(None, False, by=self.actor)
-        return self.tuning(request)
+        return self.show(TuningSettings.current())
 
 
 def _tuner_of(pool: Pool) -> Tuner:

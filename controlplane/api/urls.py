@@ -24,10 +24,11 @@ from controlplane.api import (
     tuner,
     windows,
 )
+from controlplane.api.base import Routes
 
 app_name = "api"
 
-_ROUTES = {
+_ROUTES: dict[str, list[type[Routes]]] = {
     "tenants": [tenants.TenantRoutes, windows.TenantWindowRoutes, statements.StatementRoutes],
     "keys": [tenants.KeyRoutes],
     "classes": [slos.ClassRoutes],

@@ -33,7 +33,7 @@ class TrafficSerializer(serializers.Serializer):
     p50_ms = serializers.FloatField(allow_null=True)
     p99_ms = serializers.FloatField(allow_null=True)
     estimated = serializers.BooleanField()
-    partial = serializers.BooleanField()
+    partial: Any = serializers.BooleanField()
 
 
 class LoadSerializer(serializers.Serializer):
@@ -52,7 +52,7 @@ class LoadSerializer(serializers.Serializer):
     memory_peak_mib = serializers.FloatField(allow_null=True)
     out_of_memory = serializers.IntegerField()
     estimated = serializers.BooleanField()
-    partial = serializers.BooleanField()
+    partial: Any = serializers.BooleanField()
 
     def get_formation_p50_ms(self, load: Load) -> float | None:
         return load.formation.percentile(50)

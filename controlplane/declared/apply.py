@@ -127,8 +127,7 @@ class _Application:
         before = section.read()
         with self._placed((name,), name):
             section.write(fields, by=self.by)
-        changed = check.differences(before, dict.fromkeys(before) | section.read())
-        return Outcome("settings", name, changed=changed)
+        return Outcome("settings", name, changed=check.differences(before, section.read()))
 
     def _other(self, entry: _Entry) -> None:
         listing = LISTINGS[entry.path[0]]

@@ -95,8 +95,12 @@ def _wanted_model(live: dict[str, Any], value: Any) -> dict[str, Any]:
     """Omitted fields stay and null removes one, unless this is another model altogether."""
     given = check.checked_field("model", value, check.mapping)
     same = all(given.get(n, live.get(n)) == live.get(n) for n in ("runtime", "name", "entrypoint"))
-    model = {k: v for k, v in (live | given if same else given).items() if v is not None}
-    return live if model == live else checked_model(model, settings.MODEL_PATH)
+    model = _without_nulls(live | given if same else given)
+    return live if model == _without_nulls(live) else checked_model(model, settings.MODEL_PATH)
+
+
+def _without_nulls(fields: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def _in_safe_order(live: Mapping[str, Any], wanted: Mapping[str, Any]) -> list[str]:

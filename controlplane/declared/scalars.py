@@ -5,7 +5,7 @@ import re
 from typing import Any
 
 # What stands under these keys is text however it looks: `mode: off`, `slug: 007`, `name: No`.
-_TEXT_KEYS = {"slug", "name", "tenants", "class", "mode", "pool", "revision", "version"}
+_TEXT_KEYS = {"slug", "name", "tenants", "class", "mode", "pool", "revision"}
 # The keys under these are tenants' slugs, and say nothing of their values.
 _BY_TENANT_KEYS = {"tenant_timeouts_ms"}
 # A model's own input is passed on as JSON would read it: `no` is a word there.
@@ -27,6 +27,12 @@ def plain_scalar(text: str, path: tuple[str, ...]) -> Any:
     switches = _SWITCHES if _JSON_KEY in path else _WORD_SWITCHES
     if text.lower() in switches:
         return switches[text.lower()]
+    value = _number_or_text(text)
+    # As a number, version 1.10 would be version 1.1.
+    return text if key == "version" and str(value) != text else value
+
+
+def _number_or_text(text: str) -> float | str:
     if _WHOLE.fullmatch(text):
         return int(text)
     is_fraction = len(text) < 100 and _FRACTION.fullmatch(text) and math.isfinite(float(text))

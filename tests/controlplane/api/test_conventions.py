@@ -4,10 +4,11 @@ import json
 from datetime import timedelta
 
 import pytest
+from django.db import connection
+from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
-from tenants.models import InferenceKey
-from tenants.models.people import Receipt
+from tenants.models import InferenceKey, Receipt
 from tests.callers import Caller, answer, error
 
 ONCE = {"headers": {"Idempotency-Key": "order-17"}}
@@ -53,6 +54,21 @@ def test_mistakes_of_http_have_the_same_format_and_say_what_to_do(api):
     error(api.get(f"changes/{10**30}/"), 404)
     error(api.put("tenants/acme/", {}), 405)
     assert Caller().get("tenants/")["WWW-Authenticate"] == "Bearer"
+
+
+def test_a_list_of_tenants_takes_as_many_queries_for_many_as_for_two(api):
+    def queries():
+        with CaptureQueriesContext(connection) as made:
+            for route in ("tenants/", "standings/", "keys/", "costs/", "pools/", "export/"):
+                assert api.get(route).status_code == 200
+        return len(made)
+
+    answer(api.post("keys/", {"tenant": "acme"}), 201)
+    few = queries()
+    for number in range(5):
+        answer(api.post("tenants/", {"slug": f"t{number}", "slo": {"latency_ms": 9}}), 201)
+        answer(api.post("keys/", {"tenant": f"t{number}"}), 201)
+    assert queries() == few
 
 
 def test_a_creation_sent_twice_happens_once_and_its_secret_is_not_kept(api):

@@ -98,6 +98,7 @@ def test_revoked_keys_can_be_told_from_the_rest(api):
     answer(api.delete(f"keys/{first}/"), 204)
     assert [key["id"] for key in api.results("keys/", revoked="false")] == [second]
     assert api.results("keys/", tenant="globex") == []
+    assert error(api.get("keys/", revoked="maybe"), 400)["field"] == "revoked"
 
 
 def test_a_key_cannot_expire_in_the_past(api):

@@ -24,6 +24,7 @@ DEEP_BY_ALIAS = "a0: &a0 x\n" + "".join(f"a{n}: &a{n} [*a{n - 1}]\n" for n in ra
         ("min_requests: 1e4", {"min_requests": 10_000}),
         ("min_requests: 10_000", {"min_requests": 10_000}),
         ("cooldown_s: 1:30", {"cooldown_s": "1:30"}),
+        ("version: 2", {"version": 2}),
         ("version: 1.10", {"version": "1.10"}),
         (
             "example_input: [no, 2026-01-01, {name: 1}]",
