@@ -64,9 +64,7 @@ def installation(tenants: int, days: int) -> Iterator[Connection]:
 
 
 def row(name: str, pipes: list[Connection], urls: list[str]) -> str:
-    """The two sizes take turns, so that a busy machine slows both. The first round, which compiles
-    templates and fills caches, is shown apart.
-    """
+    """The two sizes take turns, so that a busy machine slows both."""
     runs: list[list[tuple[float, int]]] = [[], []]
     for _ in range(ROUNDS + 1):
         for pipe, url, results in zip(pipes, urls, runs, strict=True):

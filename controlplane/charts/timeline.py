@@ -66,11 +66,16 @@ class Timeline:
         return Chart(key, title, traces, layout, note)
 
     def _placed(self, trace: Trace) -> Trace:
-        """A bar covers the step that starts at its time."""
-        if trace["type"] != "bar" or len(self.times) < 2:
+        """A bar covers its step. A line leaves out a step that has only just begun."""
+        if len(self.times) < 2 or "x" in trace or trace.get("meta") == "limit":
             return trace
-        step_ms = 1000 * (self.times[1] - self.times[0]).total_seconds()
-        return trace | {"offset": 0.06 * step_ms, "width": 0.88 * step_ms}
+        step = self.times[1] - self.times[0]
+        if trace["type"] == "bar":
+            step_ms = 1000 * step.total_seconds()
+            return trace | {"offset": 0.06 * step_ms, "width": 0.88 * step_ms}
+        is_young = self.times[-1] < self.end < self.times[-1] + step / 2
+        *earlier, _ = trace["y"]
+        return trace | {"y": [*earlier, None]} if is_young and any(earlier) else trace
 
     def _layout(self, rows: int) -> dict[str, Any]:
         markers = [_marker(mark) for mark in self.marks]

@@ -16,12 +16,14 @@ class Cell:
 
     @property
     def misses(self) -> bool:
-        on_time = self.figures and self.figures["on_time_percent"]
-        return (
-            self.figures is not None
-            and on_time is not None
-            and on_time < self.figures["slo_percentile"]
-        )
+        if not self.figures or (on_time := self.figures["on_time_percent"]) is None:
+            return False
+        return on_time < self.figures["slo_percentile"]
+
+    @property
+    def late_percent(self) -> float:
+        on_time = self.figures["on_time_percent"] if self.figures else None
+        return 0 if on_time is None else 100 - on_time
 
     @property
     def p99_ms(self) -> float | None:
@@ -49,7 +51,12 @@ class Row:
         """A word and its tone."""
         old, new = self.before, self.after
         if new.misses:
-            return ("Still misses SLO" if old.misses else "Misses SLO"), "bad"
+            if not old.misses:
+                return "Misses SLO", "bad"
+            is_better = new.late_percent < _BETTER * old.late_percent
+            return (
+                ("Better, still misses SLO", "warn") if is_better else ("Still misses SLO", "bad")
+            )
         if old.p99_ms is None or new.p99_ms is None:
             return None
         if old.misses:

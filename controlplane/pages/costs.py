@@ -24,7 +24,7 @@ from controlplane.templatetags.figures import share, usd
 from tenants.access import Role
 from tenants.models import Tenant
 from tuning.savings import savings
-from workers.billing.costs import Costs, cost_series, costs, idle_rule, month_of
+from workers.billing.costs import Costs, cost_series, idle_rule, month_of
 from workers.billing.full_costs import FullCost, FullCosts, full_costs
 from workers.billing.outlook import Outlook, installation_outlook
 from workers.billing.statements import billed_months
@@ -37,8 +37,8 @@ def overview(request: HttpRequest) -> HttpResponse:
     period, pools = period_of(request, longest_default="28d"), list(Pool.objects.all())
     dearest = Tenant.objects.order_by("-standing__spend_usd", "slug")
     rows, outlook = paged(request, dearest, TENANTS_PER_PAGE), installation_outlook()
-    bill = costs(period.start, period.end, tenants=())
     full = full_costs(period.start, period.end, tenants=rows)
+    bill = full.bill
     table = _table(rows, full.tenants, bill.total_usd)
     context = {
         "answer": _answer(bill, table if rows.number == 1 else [], period, outlook),
@@ -52,7 +52,7 @@ def overview(request: HttpRequest) -> HttpResponse:
         "full": full.total,
         "rows": rows,
         "table": table,
-        "remainder": _remainder(bill, full),
+        "remainder": _remainder(full),
         "pools": _table(
             [pool for pool in pools if pool.pk in full.pools], full.pools, bill.total_usd
         ),
@@ -75,9 +75,10 @@ def _table(
     ]
 
 
-def _remainder(bill: Costs, full: FullCosts) -> list[dict[str, Any]]:
+def _remainder(full: FullCosts) -> list[dict[str, Any]]:
     """The lines that make the tenants shown add up to the bill."""
-    shown_usd = sum(cost.spend.usd for cost in full.tenants.values())
+    bill = full.bill
+    shown_usd = sum(spend.usd for spend in bill.tenants.values())
     others_usd = bill.total_usd - bill.idle_usd - shown_usd
     lines = {"Other tenants": others_usd, "Unattributed": bill.unattributed_usd}
     # Spreading idle cost leaves billionths of a dollar on no one.

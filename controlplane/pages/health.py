@@ -36,32 +36,44 @@ class Health(Enum):
         return Health.UNTIMED if self == Health.IDLE and traffic and traffic.untimed else self
 
 
-def health(standing: Standing, just_now: Sequence[SloCount], *, is_stale: bool) -> Health:
+def just_now(tenants: Collection[Tenant], pool: Pool | None = None) -> dict[int, list[SloCount]]:
+    """By tenant id, the last minute's count of each SLO that had requests."""
+    now, counts = timezone.now(), defaultdict(list)
+    for (tenant_id, _), count in slo_counts(
+        now - _JUST_NOW, now, pool=pool, tenants=tenants
+    ).items():
+        counts[tenant_id].append(count)
+    return counts
+
+
+def is_clear_miss(counts: Sequence[SloCount]) -> bool:
+    return any(count.missed > count.budget and count.missed >= _FEWEST_MISSES for count in counts)
+
+
+def health(standing: Standing, minute: Sequence[SloCount], *, is_stale: bool) -> Health:
     """The last hour decides, unless the last minute clearly says otherwise."""
     if is_stale:
         return Health.STALE
-    missing = [count for count in just_now if count.missed > count.budget]
-    if any(count.missed >= _FEWEST_MISSES for count in missing):
+    if is_clear_miss(minute):
         return Health.MISSING
     if (standing.burn_rate or 0) > 1:
-        is_back = not missing and any(count.counted >= _FEWEST_REQUESTS for count in just_now)
+        holds = all(count.missed <= count.budget for count in minute)
+        is_back = holds and any(count.counted >= _FEWEST_REQUESTS for count in minute)
         return Health.RECOVERED if is_back else Health.MISSING
     if (standing.budget_left or 0) < 0:
         return Health.SPENT
-    return Health.IDLE if standing.burn_rate is None and not just_now else Health.HOLDING
+    return Health.IDLE if standing.burn_rate is None and not minute else Health.HOLDING
 
 
 def health_of(tenants: Collection[Tenant], stale: Collection[Pool]) -> dict[Tenant, Health]:
     """`stale` are the pools with no fresh windows."""
-    now, just_now = timezone.now(), defaultdict(list)
-    for (tenant_id, _), count in slo_counts(now - _JUST_NOW, now, tenants=tenants).items():
-        just_now[tenant_id].append(count)
+    minute = just_now(tenants)
     in_stale = Pool.tenants.through.objects.filter(pool__in=stale, tenant__in=tenants)
     unmeasured = set(in_stale.values_list("tenant", flat=True))
     return {
         tenant: Health.ARCHIVED
         if tenant.archived_at
-        else health(tenant.standing, just_now[tenant.pk], is_stale=tenant.pk in unmeasured)
+        else health(tenant.standing, minute[tenant.pk], is_stale=tenant.pk in unmeasured)
         for tenant in tenants
     }
 

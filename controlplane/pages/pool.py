@@ -12,15 +12,16 @@ from controlplane.pages.access import page
 from controlplane.pages.changes import waiting_proposals
 from controlplane.pages.findings import with_charts
 from controlplane.pages.forms.what_if import WhatIfForm
-from controlplane.pages.freshness import estimate_note, stale_pools, staleness
-from controlplane.pages.layout import Answer, listed, show
+from controlplane.pages.freshness import estimate_note
+from controlplane.pages.layout import show
 from controlplane.pages.period import Period, period_of
+from controlplane.pages.pool_answer import pool_answer
 from controlplane.pages.pool_traffic import traffic_of
-from controlplane.pages.replicas import Replicas, replicas_of
+from controlplane.pages.replicas import replicas_of
 from tenants.access import Role
 from tenants.models import Tenant
 from tuning.controls import cooldown_left_s
-from tuning.models import Mode, Tuner, TuningSettings
+from tuning.models import Tuner, TuningSettings
 from tuning.states import ACTIVE
 from workers.billing.caps import held_back
 from workers.billing.prices import prices_of
@@ -42,14 +43,14 @@ _QUEUE_SPAN = timedelta(minutes=5)
 def detail(request: HttpRequest, slug: str) -> HttpResponse:
     pool = get_object_or_404(Pool.objects.select_related("tuner"), slug=slug)
     tuner, period = getattr(pool, "tuner", None) or Tuner(pool=pool), period_of(request)
-    replicas, stale = replicas_of(pool), staleness(stale_pools([pool]))
+    replicas = replicas_of(pool)
     figures = _figures(pool, period)
     context = {
         "pool": pool,
         "tuner": tuner,
         "period": period,
         "refresh_s": period.refresh_s,
-        "answer": _answer(pool, tuner, replicas, stale, _missing(figures["tenants"], period)),
+        "answer": pool_answer(pool, tuner, replicas, list(figures["tenants"])),
         "findings": with_charts(tuner.findings, pool),
         "waiting": waiting_proposals().filter(pool=pool)[:5],
         "active": pool.changes.filter(state__in=ACTIVE).only("summary", "state", "pool"),
@@ -100,34 +101,3 @@ def _between_bursts(load: Series[Load]) -> float | None:
     return Load(
         busy_us=sum(p.busy_us for p in quiet), ready_us=sum(p.ready_us for p in quiet)
     ).utilization
-
-
-def _answer(pool: Pool, tuner: Tuner, replicas: Replicas, stale: str, missed: str) -> Answer:
-    if pool.archived_at:
-        return Answer("quiet", "This pool is archived.", "It serves nothing, and its bills stay.")
-    if replicas.failure and not replicas.ready:
-        return Answer(
-            "bad",
-            "It serves nothing: its replicas fail.",
-            replicas.failure.detail.strip().rpartition("\n")[2],
-        )
-    if replicas.starting and not replicas.ready:
-        return Answer("info", "Its first replica is starting.", replicas.starting[0].detail)
-    if stale:
-        hint = 'Is "batchwright up" running?' if pool.is_managed else "Check its Prometheus."
-        return Answer("warn", "That cannot be told: there is no fresh data.", f"{stale} {hint}")
-    if tuner.findings:
-        return Answer("warn", f"No: {tuner.findings[0]['summary']}", tuner.conclusion)
-    if tuner.mode == Mode.OFF or not tuner.reviewed_at:
-        state = "is off" if tuner.mode == Mode.OFF else "has not reviewed it yet"
-        return Answer("quiet", f"The tuner {state}.", missed)
-    return Answer("warn" if missed else "good", f"No findings. {missed}".strip(), tuner.conclusion)
-
-
-def _missing(tenants: dict[Tenant, Traffic], period: Period) -> str:
-    names = [
-        t.name
-        for t, traffic in tenants.items()
-        if traffic.counted and 100 * traffic.on_time < t.slo_percentile * traffic.counted
-    ]
-    return f"Over {period.words}, {listed(names)} missed the SLO." if names else ""

@@ -44,7 +44,11 @@ def test_the_overview_tells_of_a_pool_with_no_ready_replica(site, viewer):
 
 def test_a_server_that_gives_only_a_mean_is_neither_healthy_nor_idle(site, viewer):
     TenantWindow.objects.update(
-        on_time=0, latency_ms={}, untimed=F("answered"), untimed_us=F("answered") * 250_000
+        on_time=0,
+        latency_ms={},
+        is_timed=False,
+        untimed=F("answered"),
+        untimed_us=F("answered") * 250_000,
     )
     refresh_standings(timezone.now())
     page = text(viewer.get("/"))
@@ -186,8 +190,8 @@ def test_a_bad_time_range_names_its_fault(viewer, query, said):
 
 def test_a_proposal_shows_who_loses_before_who_gains(site, viewer):
     page = text(viewer.get(f"/changes/{site.change.pk}/"))
-    assert page.index("search SLO 100 ms Slower 20 ms") < page.index(
-        "chat SLO 100 ms Meets SLO 840 ms"
+    assert page.index("search Slower SLO 100 ms 20 ms") < page.index(
+        "chat Meets SLO SLO 100 ms 840 ms"
     )
     assert "timeout from 20 to 5 ms" in page and "chat's p99 climbs" in page
 
@@ -197,6 +201,15 @@ def test_the_history_has_predicted_beside_measured(viewer):
     page = text(viewer.get("/changes/"))
     assert "1 change tried: 1 kept." in page
     assert "chat SLO 100 ms 840 ms 90 ms 75 ms 20%" in page
+
+
+def test_a_finding_alone_does_not_make_a_pool_badly_tuned(site, viewer, monkeypatch):
+    newest = PoolWindow.objects.latest("start").start
+    monkeypatch.setattr(timezone, "now", lambda: newest + timedelta(seconds=10))
+    assert "No. chat is missing its SLO." in text(viewer.get("/pools/embed/"))
+    TenantWindow.objects.update(on_time=F("answered"))
+    page = text(viewer.get("/pools/embed/"))
+    assert "Yes. Its SLOs hold now" in page and "It notes 1 finding below." in page
 
 
 def test_a_crash_loop_shows_its_error(viewer):
