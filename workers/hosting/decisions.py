@@ -15,6 +15,8 @@ LONGEST_BACKOFF_S = 60
 # deaths in a row. Its neighbours are waiting, so those restarts are not delayed.
 PROMPT_RESTARTS = 8
 LONGEST_RESTART_BACKOFF_S = 5
+# Deaths further apart than this are not a crash loop.
+CALM_S = 30
 
 
 class Running(Protocol):
@@ -73,10 +75,24 @@ def why_no_room(rooms: Sequence[Room]) -> str:
     )
 
 
-def backoff_s(failures: int, *, had_loaded: bool) -> float:
-    """How long to wait after the last of `failures` that came close together."""
-    if not had_loaded:
-        return min(2.0 ** min(failures - 1, 16), LONGEST_BACKOFF_S)
-    if failures <= PROMPT_RESTARTS:
-        return 0
-    return min(failures - PROMPT_RESTARTS, LONGEST_RESTART_BACKOFF_S)
+@dataclass
+class Backoff:
+    """When one model version of a pool may start its next replica."""
+
+    until_s: float = 0
+    failed_loads: int = 0
+    deaths: int = 0
+
+    def failed(self, now_s: float, *, had_loaded: bool) -> float:
+        """Count a failure. Returns how long the next replica waits."""
+        if had_loaded:
+            self.deaths = 1 if now_s - self.until_s > CALM_S else self.deaths + 1
+            wait_s = min(max(self.deaths - PROMPT_RESTARTS, 0), LONGEST_RESTART_BACKOFF_S)
+        else:
+            wait_s = min(2**self.failed_loads, LONGEST_BACKOFF_S)
+            self.failed_loads += 1
+        self.until_s = now_s + wait_s
+        return wait_s
+
+    def loaded(self) -> None:
+        self.failed_loads = 0

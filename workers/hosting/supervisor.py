@@ -4,14 +4,14 @@ import logging
 import secrets
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
 
 from django.conf import settings
 from django.db import connection
 
 from workers.hosting import decisions
-from workers.hosting.decisions import Room
+from workers.hosting.decisions import Backoff, Room
 from workers.hosting.desired import Desired, read_desired
 from workers.hosting.devices import Device, find_devices
 from workers.hosting.process import ReplicaProcess, State
@@ -26,15 +26,7 @@ logger = logging.getLogger(__name__)
 TICK_S = 0.05
 READ_EVERY_S = 0.25
 SHUTDOWN_DRAIN_S = 8
-# Failures further apart than this are not a crash loop.
-CALM_S = 30
 LOG_EVERY_S = 30
-
-
-@dataclass
-class _Backoff:
-    failures: int = 0
-    until: float = 0
 
 
 class Supervisor:
@@ -46,7 +38,7 @@ class Supervisor:
         self._profiles = ProfileKeeper()
         self._desired: dict[int, Desired] = {}
         self._processes: list[ReplicaProcess] = []
-        self._backoffs: dict[tuple[int, str], _Backoff] = {}
+        self._backoffs: dict[tuple[int, str], Backoff] = defaultdict(Backoff)
         self._refusals: dict[int, str] = {}
         self._read_at = self._log_at = 0.0
 
@@ -83,9 +75,14 @@ class Supervisor:
     def _poll(self) -> None:
         for process in self._alive():
             desired = self._desired.get(process.pool_id)
+            backoff = self._backoffs[process.pool_id, process.model_version]
+            was_loaded = process.is_loaded
             process.poll(desired.knobs if desired else Knobs())
+            if process.is_loaded and not was_loaded:
+                backoff.loaded()
             if process.state == State.FAILED:
-                self._back_off(process)
+                wait_s = backoff.failed(time.monotonic(), had_loaded=process.is_loaded)
+                process.detail += f" (Next try in {wait_s:g} s.)" if wait_s else ""
 
     def _write(self) -> None:
         if self._records:
@@ -121,9 +118,9 @@ class Supervisor:
         for process in outdated:
             if not process.is_loaded:
                 process.stop()
-        backoff = self._backoffs.get((desired.pool.pk, desired.model_version), _Backoff())
+        backoff = self._backoffs[desired.pool.pk, desired.model_version]
         # While the first profile is measured, others would disturb it by loading.
-        if (measuring and not serving) or time.monotonic() < backoff.until:
+        if (measuring and not serving) or time.monotonic() < backoff.until_s:
             return
         if len(current) < wanted:
             self._start(desired, may_measure=not measuring)
@@ -167,16 +164,6 @@ class Supervisor:
             return 0
         profile = self._profiles.profile(desired.profiles.get((model_version, device.device_type)))
         return decisions.memory_needed_mib(profile, desired.knobs.max_batch, device)
-
-    def _back_off(self, process: ReplicaProcess) -> None:
-        backoff = self._backoffs.setdefault((process.pool_id, process.model_version), _Backoff())
-        if process.is_loaded and time.monotonic() - backoff.until > CALM_S:
-            backoff.failures = 0
-        backoff.failures += 1
-        wait_s = decisions.backoff_s(backoff.failures, had_loaded=process.is_loaded)
-        backoff.until = time.monotonic() + wait_s
-        if wait_s:
-            process.detail += f" (Failure {backoff.failures} in a row; next try in {wait_s:g} s.)"
 
     def _shut_down(self) -> None:
         for process in self._alive():

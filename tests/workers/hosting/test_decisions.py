@@ -70,10 +70,20 @@ def test_gpus_keep_the_names_that_the_host_gave_them():
     assert [gpu.visible_as for gpu in gpus_of([("L4", 1), ("T4", 1)], "3, 1")] == ["3", "1"]
 
 
-def test_a_failed_load_backs_off_and_a_death_at_first_does_not():
-    loads = [decisions.backoff_s(n, had_loaded=False) for n in (1, 2, 3, 7, 5000)]
-    assert loads == [1, 2, 4, 60, 60]
-    assert [decisions.backoff_s(n, had_loaded=True) for n in (1, 8, 9, 99)] == [0, 0, 1, 5]
+def test_failed_loads_wait_ever_longer_until_one_works():
+    backoff = decisions.Backoff()
+    waits_s = [backoff.failed(1000, had_loaded=False) for _ in range(8)]
+    assert waits_s == [1, 2, 4, 8, 16, 32, 60, 60]
+    backoff.loaded()
+    assert backoff.failed(1000, had_loaded=False) == 1
+
+
+def test_deaths_delay_a_restart_only_when_many_come_close_together():
+    backoff = decisions.Backoff()
+    waits_s = [backoff.failed(100 + 5 * n, had_loaded=True) for n in range(14)]
+    assert waits_s == [0] * 8 + [1, 2, 3, 4, 5, 5]
+    assert backoff.failed(170, had_loaded=False) == 1
+    assert backoff.failed(300, had_loaded=True) == 0
 
 
 def test_a_learned_profile_fills_in_what_traffic_never_showed():

@@ -220,7 +220,7 @@ def test_the_old_version_serves_on_when_the_new_one_cannot_load(host):
 def test_a_crash_loop_backs_off_and_shows_its_error(host):
     failed = host.wait_replicas("broken", "failed", 4)
     assert "RuntimeError: The weights are corrupt." in failed[3]["detail"]
-    assert "next try in 8 s" in failed[3]["detail"]
+    assert "Next try in 8 s" in failed[3]["detail"]
     waited = datetime.fromisoformat(failed[3]["started_at"]) - datetime.fromisoformat(
         failed[2]["ended_at"]
     )

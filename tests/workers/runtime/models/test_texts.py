@@ -1,6 +1,8 @@
 import json
+import sys
 
 import numpy as np
+import psutil
 import pytest
 import torch
 from safetensors.torch import save_file
@@ -103,3 +105,15 @@ def test_a_models_own_code_does_not_run_unless_the_host_allows(tmp_path):
     with pytest.raises(LoadError, match="BATCHWRIGHT_ALLOW_REMOTE_CODE"):
         load(tmp_path)
     assert not (tmp_path / "ran").exists()
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads Linux's memory maps.")
+@pytest.mark.skipif(torch.cuda.is_available(), reason="The weights would be on the GPU.")
+def test_weights_stay_in_their_files_pages_so_replicas_share_them(tmp_path):
+    save_text_model(tmp_path)
+    model = load(tmp_path)
+    model.predict(TEXTS)
+    maps = [m for m in psutil.Process().memory_maps(grouped=False) if str(tmp_path) in m.path]
+    spans = [range(*(int(end, 16) for end in one.addr.split("-"))) for one in maps]
+    assert all(any(p.data_ptr() in span for span in spans) for p in model.network.parameters())
+    assert sum(one.anonymous for one in maps) == 0
