@@ -13,7 +13,7 @@ from tenants.arithmetic.sketch import Sketch
 from tenants.models import Tenant
 from workers.history.measure import Key, Measure, Scope
 from workers.history.queries import ids
-from workers.history.reading import Reader, Series, consistently
+from workers.history.reading import consistently
 from workers.history.tiers import Stretch, moment
 from workers.history.totals import SloCount
 from workers.models import MAIN_SLO, Pool, Slo, SloRollup
@@ -53,19 +53,6 @@ def slo_counts(
     return consistently(
         lambda reader: reader.totals(SLOS, start, end, scope, ["tenant_key", "name"])
     )
-
-
-def slo_series(
-    start: datetime, end: datetime, tenant: Tenant, *, step_s: int | None = None
-) -> dict[str, Series[SloCount]]:
-    """By SLO name. A step with no request is None."""
-
-    def read(reader: Reader) -> dict[str, Series[SloCount]]:
-        steps = reader.steps(start, end, step_s)
-        found = reader.stepped(SLOS, steps, Scope(tenants={tenant.pk}), ["name"])
-        return {name: steps.series(points) for (name,), points in found.items()}
-
-    return consistently(read)
 
 
 def _from_windows(scope: Scope, stretches: Sequence[Stretch]) -> Iterator[tuple[Key, SloCount]]:

@@ -109,23 +109,6 @@ def full_costs(
     return FullCosts(bill, total, dict(by_tenant), dict(by_pool))
 
 
-def daily_costs(
-    start: datetime, end: datetime, *, pool: Pool | None = None, tenant: Tenant | None = None
-) -> dict[date, FullCost]:
-    """Of one tenant or of whole pools, in order. A day on which nothing ran is left out."""
-    days: dict[date, FullCost] = defaultdict(FullCost)
-    if tenant:
-        for line, cost in cost_lines(start, end, pool=pool, tenants=[tenant]).items():
-            days[line.day].add(cost)
-        return dict(days)
-    scope = Scope(ids(pool), {WHOLE_POOL})
-    for (day,), spend in consistently(lambda r: r.daily(SPEND, start, end, scope, [])).items():
-        days[day].add(FullCost(spend))
-    for line, extra in _extras(start, end, pool):
-        days[line.day].add(extra)
-    return dict(sorted(days.items()))
-
-
 def cost_lines(
     start: datetime,
     end: datetime,

@@ -5,7 +5,7 @@ from tenants.errors import Forbidden, Invalid
 from tenants.models import AuditEntry
 from tests.workers import usage
 from tests.workers.usage import DAY_S, at, window
-from workers.billing.attainment import attainments, slo_series
+from workers.billing.attainment import attainments
 from workers.billing.slos import save_class, set_slos, slo_fields, with_class
 from workers.billing.standings import refresh_standings, standings
 from workers.history.rolling import roll_up
@@ -25,7 +25,6 @@ def test_the_error_budget_is_what_the_percentile_allows(shared, a):
         10,
         pytest.approx(0.7),
     )
-    assert slo_series(at(0), at(20), a)["main"].map(lambda count: count.missed) == [3, None]
 
 
 def test_no_request_is_no_attainment_and_28_days_are_all_that_count(shared, a):

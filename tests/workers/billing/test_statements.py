@@ -12,7 +12,7 @@ from tests.workers import usage
 from tests.workers.usage import DAY_S, HOUR_S, at, hold, window
 from workers.billing.actions import log_hours, remove_hours, update_billing
 from workers.billing.costs import costs
-from workers.billing.full_costs import daily_costs, full_costs
+from workers.billing.full_costs import cost_lines, full_costs
 from workers.billing.penalties import refresh_penalties
 from workers.billing.slos import set_slos
 from workers.billing.statements import billed_months, costs_csv, month_named, statement
@@ -55,9 +55,8 @@ def test_the_full_cost_adds_failures_penalties_and_hours(bad_month, a, shared):
         "full_usd": Decimal("264.006"),
     }
     assert (found.pools[shared.pk].usd, found.total.usd) == (Decimal("184.06"), Decimal("334.06"))
-    by_day = daily_costs(*ALL_MARCH, tenant=a).values()
-    assert [day.amounts["penalty_usd"] for day in by_day] == [84, 28]
-    assert sum(day.usd for day in daily_costs(*ALL_MARCH).values()) == found.total.usd
+    assert [day.amounts["penalty_usd"] for day in statement(a, MARCH).days.values()] == [84, 28]
+    assert sum(line.usd for line in cost_lines(*ALL_MARCH).values()) == found.total.usd
 
 
 def test_new_terms_do_not_reprice_past_days(bad_month, a, admin, clock):

@@ -10,7 +10,7 @@ from tests.workers.usage import DAY_S, at
 from workers import history
 from workers.billing.attainment import attainments
 from workers.billing.costs import cost_series, costs, month_of
-from workers.billing.full_costs import daily_costs, full_costs
+from workers.billing.full_costs import cost_lines, full_costs
 from workers.billing.outlook import installation_outlook
 from workers.billing.standings import refresh_standings, standings
 from workers.history.rolling import roll_up
@@ -29,7 +29,7 @@ def queries_to_read(seeded):
         history.pool_traffic_series(*hour, seeded.pools[0])
         attainments(page, NOW)
         full_costs(*month, tenants=page)
-        daily_costs(*month)
+        cost_lines(*month, tenants=page)
         cost_series(*month, tenants=page)
         installation_outlook(NOW)
     return len(queries)
