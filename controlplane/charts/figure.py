@@ -9,6 +9,7 @@ from typing import Any
 from controlplane.charts.colours import QUIET
 
 _LOG_FROM = 10
+_LOG_TICKS = [digit * 10**power for power in range(-2, 7) for digit in (1, 3)]
 
 Trace = dict[str, Any]
 Values = Sequence[float | Decimal | None]
@@ -80,7 +81,9 @@ def wants_log(traces: Sequence[Trace]) -> bool:
 def axis(unit: str, *, log: bool = False) -> dict[str, Any]:
     """An axis with `unit` ("$", "%", "ms", "/s", ...) on every figure."""
     style: dict[str, Any] = {"fixedrange": True, "tickformat": ",~r", "hoverformat": ",.3~r"}
-    style |= {"type": "log", "dtick": 1} if log else {"rangemode": "tozero", "nticks": 6}
+    style |= (
+        {"type": "log", "tickvals": _LOG_TICKS} if log else {"rangemode": "tozero", "nticks": 6}
+    )
     if unit == "$":
         return style | {"tickprefix": "$"}
     return style | {"ticksuffix": unit if unit[:1] in ("", "%", "/") else f" {unit}"}

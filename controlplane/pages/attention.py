@@ -87,7 +87,8 @@ class Attention:
         if recovered := self._names(Health.RECOVERED):
             yield f"{listed(recovered)} had too many misses earlier this hour."
         elif self.over_budget > self.missing:
-            yield f"{counted(self.over_budget, 'tenant is', 'tenants are')} over the 28-day error budget."
+            over = counted(self.over_budget, "tenant is", "tenants are")
+            yield f"{over} over the 28-day error budget."
         if budget_tone(self.outlook) == "good":
             yield budget_sentence(self.outlook)
 

@@ -17,6 +17,7 @@ from tuning.models import Change
 from tuning.states import ACTIVE, State
 
 _CHANGES_PER_PAGE = 15
+_FAIR_ERROR = 0.5
 _FIGURES = ("before", "predicted", "measured")
 _VERDICTS = (State.KEPT, State.INCONCLUSIVE, State.ROLLED_BACK, State.FAILED)
 
@@ -94,5 +95,6 @@ def _answer(counts: Mapping[str, int], history: list[dict[str, Any]]) -> Answer:
             f"Over {counted(len(errors), 'change')} below, the predicted p99 was off by "
             f"{share(median(errors))} at the median."
         )
-    tone = "good" if 2 * judged.get(State.KEPT, 0) > sum(judged.values()) else "warn"
+    is_mostly_kept = 2 * judged.get(State.KEPT, 0) > sum(judged.values())
+    tone = "good" if is_mostly_kept and median(errors or [0]) <= _FAIR_ERROR else "warn"
     return Answer(tone, f"{counted(sum(judged.values()), 'change')} tried: {outcomes}.", detail)

@@ -30,6 +30,10 @@ def pool_answer(pool: Pool, tuner: Tuner, replicas: Replicas, tenants: Sequence[
     detail = f"{tuner.conclusion} {noted}".strip()
     if not any(counts.values()):
         return Answer("quiet", "The tuner has nothing to propose.", detail)
+    if not tuner.twin_trusted:
+        return Answer(
+            "quiet", "Its SLOs hold now, but the twin is not trusted to say more.", detail
+        )
     return Answer("good", "Yes. Its SLOs hold now, and the tuner has nothing to propose.", detail)
 
 

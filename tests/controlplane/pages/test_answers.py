@@ -16,7 +16,7 @@ from tenants.access import CONSOLE
 from tests.controlplane.pages.installation import HOSTILE_NAME, figures, logged_in
 from tests.controlplane.pages.reading import figure, text, traces
 from tuning.changes import approve
-from tuning.models import Change
+from tuning.models import Change, Tuner
 from workers.billing.standings import refresh_standings
 from workers.history import SloCount
 from workers.models import Host, PoolStatus, PoolWindow, Price, Replica, Standing, TenantWindow
@@ -208,6 +208,8 @@ def test_a_finding_alone_does_not_make_a_pool_badly_tuned(site, viewer, monkeypa
     monkeypatch.setattr(timezone, "now", lambda: newest + timedelta(seconds=10))
     assert "No. chat is missing its SLO." in text(viewer.get("/pools/embed/"))
     TenantWindow.objects.update(on_time=F("answered"))
+    assert "the twin is not trusted" in text(viewer.get("/pools/embed/"))
+    Tuner.objects.update(twin_trusted=True)
     page = text(viewer.get("/pools/embed/"))
     assert "Yes. Its SLOs hold now" in page and "It notes 1 finding below." in page
 
