@@ -31,7 +31,9 @@ class Actor:
 
     def require(self, role: Role) -> None:
         if not self.may(role):
-            raise Forbidden(f"This needs the {role} role, and {self.name} has the {self.role} role.")
+            raise Forbidden(
+                f"This needs the {role} role, and {self.name} has the {self.role} role."
+            )
 
 
 # The brackets keep these apart from every login, whose name cannot hold one.

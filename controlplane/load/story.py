@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from itertools import count
-from math import floor, log10
+from math import floor, log, log10
 
 import numpy as np
 
@@ -50,7 +50,7 @@ def suited_speed(profile: Profile, trace: Arrivals) -> float:
 
 
 def with_text_sizes(arrivals: Arrivals) -> Arrivals:
-    logs = np.random.default_rng(0).uniform(*np.log([_FEWEST_TOKENS, _MOST_TOKENS]), len(arrivals))
+    logs = np.random.default_rng(0).uniform(log(_FEWEST_TOKENS), log(_MOST_TOKENS), len(arrivals))
     return replace(arrivals, sizes=np.rint(np.exp(logs)).astype(np.int64))
 
 

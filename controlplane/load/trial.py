@@ -29,13 +29,11 @@ class Trial:
     sent_late_p99_ms: float
     # Made before the first request was sent. None while the pool has no profile.
     predicted: Prediction | None
-    span_s: float
 
     @property
     def predicted_device_s(self) -> float | None:
         """The time that replicas should spend on these requests."""
-        outcome = self.predicted.expected if self.predicted else None
-        return outcome.utilization * outcome.replicas * self.span_s if outcome else None
+        return self.predicted.expected.busy_ms / 1000 if self.predicted else None
 
 
 def run_trial(
@@ -59,5 +57,4 @@ def run_trial(
         Counter(reply.status for reply in replies if reply.status != 200),
         float(np.percentile([reply.sent_late_ms for reply in replies], 99)),
         predicted,
-        arrivals.span_ms / 1000,
     )

@@ -52,12 +52,12 @@ class Command(up.Command):
             help="whether the tuner waits for your click (default: %(default)s)",
         )
 
-    def prepare(self, mode: str, speed: float | None, **options: Any) -> None:
-        self._speed, self._trace = speed, None
+    def prepare(self, **options: Any) -> None:
+        self._speed, self._trace = options["speed"], None
         if options["trace"] or options["mix"]:
             self._trace, readings = arrivals_from(options | {"speed": 1}, with_sizes=False)
             self.say("\n".join(readings))
-        is_new = _declare(self._trace.tenants if self._trace else story.TENANTS, mode)
+        is_new = _declare(self._trace.tenants if self._trace else story.TENANTS, options["mode"])
         if not is_new:
             self.say(f"The demo goes on where it stopped. To start over, delete {settings.HOME}")
 
