@@ -44,7 +44,7 @@ def serving_chart(timeline: Timeline, load: Series[Load], latency: Panel) -> Cha
 def formation_chart(timeline: Timeline, load: Series[Load]) -> Chart:
     sketches = load.map(lambda point: point.formation)
     traces = [
-        line(name, [sketch and sketch.percentile(percent) for sketch in sketches], colour)
+        line(name, [one.percentile(percent) if one else None for one in sketches], colour)
         for name, percent, colour in (
             ("p50", 50, colours.SECOND),
             ("p95", 95, colours.POOL),

@@ -52,7 +52,7 @@ class Timeline:
         times = [clock(moment) for moment in self.times]
         plot_px = len(panels) * (_PANEL_PX + _BETWEEN_PX) - _BETWEEN_PX
         layout = self._layout(len(panels)) | {"height": plot_px + _MARGINS_PX}
-        traces = []
+        traces: list[Trace] = []
         for row, panel in enumerate(panels):
             top = 1 - row * (_PANEL_PX + _BETWEEN_PX) / plot_px
             suffix = str(row + 1) if row else ""
@@ -61,7 +61,7 @@ class Timeline:
             }
             if panel.title:
                 layout["annotations"].append(_panel_title(panel.title, top))
-            traces += [{"x": times, "yaxis": f"y{suffix}"} | self._placed(t) for t in panel.traces]
+            traces += [{"x": times, "yaxis": f"y{suffix}", **self._placed(t)} for t in panel.traces]
         layout["showlegend"] = len(traces) > 1 or any(t["type"] == "bar" for t in traces)
         return Chart(key, title, traces, layout, note)
 

@@ -45,7 +45,7 @@ def latency_chart(
     traces = [
         line(
             f"p{p:g}",
-            [point and point.latency.percentile(p) for point in series.points],
+            [point.latency.percentile(p) if point else None for point in series.points],
             colour,
             dash=dash,
         )

@@ -83,7 +83,7 @@ def _attention(
     burning = _in_use().filter(_BURNING).select_related("standing").order_by("-standing__burn_rate")
     healths = health_of({*shown, *burning[:TENANTS_PER_PAGE]}, stale)
     down = Pool.objects.filter(archived_at=None, target="managed", status__ready_replicas=0)
-    alerts = visible_alerts(actor).filter(ended_at=None, kind__in=_OTHER_ALERTS, state="firing")
+    alerts = visible_alerts(actor).filter(Q(state="firing"), ended_at=None, kind__in=_OTHER_ALERTS)
     counts = _in_use().aggregate(
         tenants=Count("pk"),
         served=Count("standing__burn_rate"),

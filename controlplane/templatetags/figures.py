@@ -85,7 +85,8 @@ def duration(seconds: float | None) -> str:
     """The two largest units: "3 h 12 min"."""
     if seconds is None or _missing(seconds):
         return NO_DATA
-    left, parts = round(seconds), []
+    left = round(seconds)
+    parts: list[str] = []
     for unit, size_s in _UNITS_S:
         count, left = divmod(left, size_s)
         if count or parts:

@@ -21,7 +21,8 @@ class ActionForm(forms.Form):
     sections: dict[str, str] = {}
 
     def grouped(self) -> Iterator[tuple[str, list[forms.BoundField]]]:
-        title, group = "", []  # type: str, list[forms.BoundField]
+        title = ""
+        group: list[forms.BoundField] = []
         for field in self.visible_fields():
             if field.name in self.sections:
                 if group:

@@ -33,5 +33,7 @@ class TokenForm(ActionForm):
 
     def __init__(self, data: Any, by: Actor) -> None:
         super().__init__(data, initial={"role": Role.VIEWER})
-        roles = [role for role in Role if role != Role.TENANT and by.may(role)] or [Role.TENANT]
+        own = [role for role in Role if by.may(role)]
+        # Only a login with the tenant role has a tenant for such a token to read.
+        roles = own[1:] or own
         self.fields["role"].choices = choices(roles)  # type: ignore[attr-defined]
