@@ -6,8 +6,6 @@ from typing import NamedTuple, Protocol
 
 from workers.scheduling.queues import Ranking, TenantQueue
 
-# A tenant that met its cap, or was shed, counts as flooding for this long afterwards.
-_FLOOD_MEMORY_MS = 1000
 _BATCHES_IN_HAND = 4
 # A tenant's share shrinks when others start to send.
 _CAUTION = 1.5
@@ -149,13 +147,13 @@ def _has_time_for_all(earliest: TenantQueue, pace: Pace) -> bool:
     """The usual case: everything that waits will be done well before the earliest deadline."""
     now_ms, _, batch_ms, request_ms, _, depth, _ = pace
     done_ms = now_ms + _BATCHES_IN_HAND * batch_ms + depth * request_ms
-    return done_ms < earliest.deadline_ms() and now_ms - earliest.overflowed_ms >= _FLOOD_MEMORY_MS
+    return done_ms < earliest.deadline_ms() and not earliest.overflowed_lately(now_ms)
 
 
 def _floods(queue: TenantQueue, pace: Pace) -> bool:
     """Whether it would be late even with the whole pool to itself."""
     now_ms, batch_size, batch_ms, request_ms = pace[:4]
-    if now_ms - queue.overflowed_ms < _FLOOD_MEMORY_MS:
+    if queue.overflowed_lately(now_ms):
         return True
     requests = queue.requests
     beyond_a_batch = len(requests) - batch_size

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from heapq import heappop, heappush, heapreplace
 from math import inf
 
+_LATELY_MS = 1000
+
 
 @dataclass(frozen=True)
 class Terms:
@@ -51,6 +53,9 @@ class TenantQueue:
         self.served_ms = 0.0  # Device time over weight. It never falls.
         self.owed_ms = 0.0  # Measured device time less what was charged in advance.
         self.overflowed_ms = -inf  # When it last met its cap or had a request shed.
+
+    def overflowed_lately(self, now_ms: float) -> bool:
+        return now_ms - self.overflowed_ms < _LATELY_MS
 
     def oldest_ms(self) -> float:
         return self.requests[0].arrived_ms

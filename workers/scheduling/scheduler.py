@@ -214,7 +214,11 @@ class Scheduler(Generic[R]):
                 patience_ms = max(queue.slo_ms - needed_ms, (queue.slo_ms - batch_ms) / 2)
                 if now_ms - request.arrived_ms > patience_ms:
                     met_late = True
-                    if sheds and self.depth >= places - len(batch):
+                    if (
+                        sheds
+                        and self.depth >= places - len(batch)
+                        and self._overloads(queue, now_ms)
+                    ):
                         queue.overflowed_ms = now_ms
                         self.shed.append(request)
                         continue
@@ -225,6 +229,12 @@ class Scheduler(Generic[R]):
         self._served_ms = max(self._served_ms, self._policy.least_served_ms())
         self._review()
         return batch
+
+    def _overloads(self, queue: TenantQueue, now_ms: float) -> bool:
+        """A tenant that holds under half its share of the backlog did not cause the overload."""
+        if queue.overflowed_lately(now_ms):
+            return True
+        return 2 * (len(queue.requests) + 1) * self._waiting_weight >= self.depth * queue.weight
 
     def _take_crowded(self) -> list[R]:
         """From the tenants above the watermark, in turn."""

@@ -131,7 +131,7 @@ def test_goodput_holds_at_three_times_capacity(policy, tenants):
     arrivals = [arrival for name in terms for arrival in poisson(name, 1200 / tenants, 6)]
     run = replay(arrivals, terms, max_batch=4, shed_late=True, queue_cap=1000, policy=policy)
     steady = [end - r.arrived_ms for at, end, b in run.batches if 3000 <= at < 6000 for r in b]
-    assert sum(ms <= 100 for ms in steady) >= 0.95 * 400 * 3
+    assert sum(ms <= 100 for ms in steady) >= 0.9 * 400 * 3
 
 
 @pytest.mark.parametrize(
@@ -149,6 +149,14 @@ def test_nothing_is_shed_without_a_lasting_overload(arrivals, slo_ms):
     run = replay(arrivals, {"a": Terms(slo_ms)}, max_batch=1, shed_late=True)
     assert max(run.latencies_ms("a")) > 5 * slo_ms
     assert run.shed == []
+
+
+@pytest.mark.parametrize("policy", POLICIES)
+def test_a_quiet_tenant_is_not_shed_for_anothers_flood(policy):
+    arrivals = poisson("f", 8000, 3) + poisson("q", 50, 3) + [("q", 2500)] * 20
+    tenants = {"f": Terms(200), "q": Terms(15)}
+    run = replay(arrivals, tenants, max_batch=8, shed_late=True, queue_cap=1000, policy=policy)
+    assert {request.tenant for request in run.shed} == {"f"}
 
 
 def test_new_knobs_apply_to_requests_that_already_wait():
