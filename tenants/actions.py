@@ -64,7 +64,8 @@ def create_tenant(fields: Mapping[str, Any], *, by: Actor) -> Tenant:
         _refuse_archived(taken)
         raise Conflict(f'There is already a tenant "{taken.slug}".')
     tenant = Tenant()
-    _write(tenant, given)
+    _set(tenant, given)
+    tenant.save()
     audit.record(by, "tenant.created", f"tenant:{tenant.slug}", fields=tenant_fields(tenant))
     return tenant
 
@@ -79,8 +80,9 @@ def update_tenant(tenant: Tenant, fields: Mapping[str, Any], *, by: Actor) -> Te
     if given.get("slug", tenant.slug) != tenant.slug:
         raise Invalid("A slug cannot be changed: it is part of the tenant's address.", "slug")
     before = tenant_fields(tenant)
-    _write(tenant, given)
+    _set(tenant, given)
     if changed := check.differences(before, tenant_fields(tenant)):
+        tenant.save()
         audit.record(by, "tenant.updated", f"tenant:{tenant.slug}", changed=changed)
     return tenant
 
@@ -134,12 +136,11 @@ def revoke_key(key: InferenceKey, *, by: Actor) -> None:
     key.refresh_from_db()
 
 
-def _write(tenant: Tenant, given: dict[str, Any]) -> None:
+def _set(tenant: Tenant, given: dict[str, Any]) -> None:
     slo = {f"slo_{name}": value for name, value in given.pop("slo", {}).items()}
     for name, value in (given | slo).items():
         setattr(tenant, name, value)
     tenant.name = tenant.name or tenant.slug
-    tenant.save()
 
 
 def _lock(tenant: Tenant) -> None:

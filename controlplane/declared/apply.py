@@ -79,6 +79,15 @@ class _Entry:
         self.outcome.changed = check.differences(self.before, after) if self.before else {}
 
 
+def _find(tenants: list[_Entry]) -> None:
+    """All at once: on SQLite, every other writer waits for this transaction."""
+    slugs = [entry.outcome.slug for entry in tenants]
+    rows = Tenant.objects.select_for_update().in_bulk(slugs, field_name="slug")
+    before = dict(zip(rows, declared_tenants(rows.values()), strict=True))
+    for slug, entry in zip(slugs, tenants, strict=True):
+        entry.row, entry.before = rows.get(slug), before.get(slug)
+
+
 @dataclass
 class _Application:
     document: Document
@@ -95,6 +104,7 @@ class _Application:
         others = [e for name, of in LISTINGS.items() for e in self._listed(name, of.kind, sections)]
         tenants = self._listed("tenants", "tenant", sections)
         pools = self._listed("pools", "pool", sections)
+        _find(tenants)
         # SLOs and knobs come last, when every pool that they may name exists.
         for step, entries in [
             (self._other, others),
@@ -106,6 +116,8 @@ class _Application:
             for entry in entries:
                 with self._placed(entry.path, f'{entry.outcome.kind} "{entry.outcome.slug}"'):
                     step(entry)
+        for entry, after in zip(tenants, declared_tenants(e.row for e in tenants), strict=True):
+            entry.written(after)
         return outcomes + [entry.outcome for entry in others + tenants + pools]
 
     def _listed(self, section: str, kind: str, sections: dict[str, Any]) -> list[_Entry]:
@@ -136,13 +148,10 @@ class _Application:
         entry.written(listing.read(listing.write(entry.fields, by=self.by)))
 
     def _tenant(self, entry: _Entry) -> None:
-        existing = Tenant.objects.filter(slug=entry.outcome.slug).first()
-        entry.before = declared_tenants([existing])[0] if existing else None
-        entry.row = write_tenant(existing, entry.fields, by=self.by)
+        entry.row = write_tenant(entry.row, entry.fields, by=self.by)
 
     def _slos(self, entry: _Entry) -> None:
-        write_slos(entry.row, entry.fields, by=self.by)
-        entry.written(declared_tenants([entry.row])[0])
+        write_slos(entry.row, entry.fields, by=self.by, live=(entry.before or {}).get("slos", []))
 
     def _pool(self, entry: _Entry) -> None:
         existing = Pool.objects.filter(slug=entry.outcome.slug).first()

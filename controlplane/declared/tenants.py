@@ -23,7 +23,7 @@ def declared_tenants(tenants: Iterable[Tenant]) -> list[dict[str, Any]]:
 def save_tenant(tenant: Tenant | None, fields: Mapping[str, Any], *, by: Actor) -> Tenant:
     """Create a tenant, or edit one."""
     tenant = write_tenant(tenant, fields, by=by)
-    write_slos(tenant, fields, by=by)
+    write_slos(tenant, fields, by=by, live=slo_fields([tenant])[tenant.pk])
     return tenant
 
 
@@ -34,7 +34,7 @@ def write_tenant(tenant: Tenant | None, fields: Mapping[str, Any], *, by: Actor)
     return update_tenant(tenant, own, by=by) if tenant else create_tenant(own, by=by)
 
 
-def write_slos(tenant: Tenant, fields: Mapping[str, Any], *, by: Actor) -> None:
+def write_slos(tenant: Tenant, fields: Mapping[str, Any], *, by: Actor, live: list[Any]) -> None:
     given = with_class(fields)
-    if "slos" in given and given["slos"] != slo_fields([tenant])[tenant.pk]:
+    if "slos" in given and given["slos"] != live:
         set_slos(tenant, given["slos"], by=by)
