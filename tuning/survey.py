@@ -48,7 +48,8 @@ class Survey:
 
     @cached_property
     def arrivals(self) -> Arrivals:
-        return self.past.arrivals(self.end - RECENT, self.end).only(self.past.promises)
+        end = timezone.now() if self.pool.is_managed else self.end  # They need no whole window.
+        return self.past.arrivals(end - RECENT, end).only(self.past.promises)
 
     @cached_property
     def checked(self) -> Checked | None:
