@@ -83,6 +83,7 @@ class Outcome:
     tenants: Mapping[str, Tally]  # Those that sent anything.
     replicas: float  # The mean, with those that were starting.
     mean_batch_ms: float = 0
+    busy_ms: float = 0  # The time that all its batches ran, as the gateway bills it.
 
     @property
     def breached(self) -> frozenset[str]:

@@ -67,6 +67,7 @@ class Replay:
             },
             replicas_held,
             run.busy_ms / max(run.batches, 1),
+            run.busy_ms,
         )
 
     def holds(self, knobs: Knobs, replicas: int, budgets: Mapping[str, int]) -> bool:

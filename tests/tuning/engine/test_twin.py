@@ -60,6 +60,11 @@ def test_the_floor_and_the_overheads_add_to_a_lone_request():
     assert tally([0], exact_knobs(batch_timeout_ms=0, timeout_floor_ms=5), twin).p99_ms == 18
 
 
+def test_device_time_is_the_batches_own_without_the_handover():
+    replay = Replay(replace(exact_twin(a=1000), handover_ms=1), Arrivals.of([0, 15, 30], "a"))
+    assert replay.run(exact_knobs(), 1).busy_ms == 11 + 10
+
+
 def test_a_batch_that_leaves_early_for_its_deadline_is_on_time():
     assert tally([0], exact_knobs(batch_timeout_ms=500), exact_twin(a=50)).late == 0
 
