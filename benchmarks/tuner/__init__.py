@@ -1,0 +1,1 @@
+"""The tuner against its targets, on public traces and profiles."""
