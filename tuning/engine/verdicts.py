@@ -18,7 +18,6 @@ WORSE = 1.5
 GROSS_LATE = 20
 GROSS_SHARE = 0.25
 _DEVIATIONS = 3
-_MOSTLY_LATE = 0.5
 _CLEAR_POINTS = 0.1
 _FEWEST_TO_COMPARE = 100
 _BETTER = 0.9
@@ -77,8 +76,10 @@ def _is_clearly_worse(tally: Tally, other: Tally, late_share: float) -> bool:
     # When most were late already, half as many again cannot be.
     if tally.requests < _FEWEST_TO_COMPARE or tally.late_share < late_share:
         return False
-    is_slower = (tally.p50_ms or inf) > WORSE * (other.p50_ms or inf) and late_share > _MOSTLY_LATE
-    return is_slower or tally.late_share > late_share + chance + _CLEAR_POINTS
+    if (clearly := late_share + chance + _CLEAR_POINTS) < 1:
+        return tally.late_share > clearly
+    # When nearly all were late, only their latency can tell.
+    return (tally.p50_ms or inf) > WORSE * (other.p50_ms or inf)
 
 
 class _Case(Evidence):
