@@ -66,7 +66,7 @@ class Runner:
         for job in leased.select_related("tenant", "pool").annotate(
             replicas=F("pool__status__ready_replicas")
         ):
-            feeds[job.pk] = self._feeds.pop(job.pk, None) or _Feed(job)
+            feeds[job.pk] = self._feeds.pop(job.pk, _Feed(job))
             # One more than the replicas, so that none waits while an answer is being stored.
             feeds[job.pk].most_calls = min((job.replicas or 0) + 1, MOST_CALLS_PER_JOB)
         for ended in self._feeds.values():

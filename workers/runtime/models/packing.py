@@ -66,7 +66,7 @@ def _attention(
         return sdpa_attention_forward(module, query, key, value, attention_mask, **options)
     texts = zip(*(part.split(packed_lengths, dim=2) for part in (query, key, value)), strict=True)
     attended = [
-        scaled_dot_product_attention(*text, scale=options.get("scaling")).transpose(1, 2)
-        for text in texts
+        scaled_dot_product_attention(q, k, v, scale=options.get("scaling")).transpose(1, 2)
+        for q, k, v in texts
     ]
     return torch.cat(attended, dim=1), None

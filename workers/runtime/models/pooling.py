@@ -7,11 +7,10 @@ from typing import Any
 
 import torch
 from safetensors.torch import load_file
+from torch import Tensor
 
 from workers.runtime.models.base import LoadError, Permissions
 from workers.runtime.models.hub import no_safetensors
-
-Tensor = torch.Tensor
 
 
 def _weighted_mean(tokens: Tensor, weights: Tensor) -> Tensor:
