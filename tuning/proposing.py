@@ -42,7 +42,7 @@ def follow(survey: Survey, plan: Plan, findings: list[dict[str, Any]]) -> Change
     for change in tuners_own:
         if _still_stands(survey, change, steps):
             return change
-        _withdraw(change)
+        withdraw(change)
     if not steps:
         return None
     knob, value, step = steps[0]
@@ -130,7 +130,7 @@ def _same_way(change: Change, value: Any) -> bool:
 
 
 @transaction.atomic
-def _withdraw(change: Change) -> None:
+def withdraw(change: Change) -> None:
     lock(change)
     if change.state == State.PROPOSED:
         move(change, State.EXPIRED, by=TUNER, reason="On newer traffic the tuner plans otherwise.")

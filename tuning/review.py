@@ -12,6 +12,7 @@ from tuning.engine.planner import plan
 from tuning.engine.sizing import replicas_by_replay
 from tuning.engine.thresholds import checked_thresholds
 from tuning.engine.words import listed
+from tuning.exploring import explore
 from tuning.models import Mode, Tuner, TuningSettings
 from tuning.states import ACTIVE
 from tuning.summarizing import summarize
@@ -77,6 +78,8 @@ def _why_not_plan(survey: Survey) -> str | None:
 
 def _plan(survey: Survey, findings: list[dict[str, Any]]) -> str:
     assert survey.situation and survey.checked
+    if survey.pool.is_managed and (trial := explore(survey, findings)):
+        return trial.summary
     found = plan(survey.situation)
     sentences = [found.reason, *(note for note in found.notes if note != found.reason)]
     if survey.budget and "cost cap" in found.reason:

@@ -10,7 +10,7 @@ from tests.tuning.pools import ago, knobs_of, make_pool, serve, store_batchable_
 from tuning import changes, controls, studies, tasks
 from tuning.models import Change, Tuner
 from tuning.review import review
-from workers.models import Host, Pool, Replica, StoredProfile
+from workers.models import Host, Pool, PoolWindow, Replica, StoredProfile
 
 pytestmark = pytest.mark.django_db
 
@@ -78,6 +78,19 @@ def test_auto_does_not_act_on_a_twin_that_is_far_off_and_profiles_again():
     assert "too far to act on" in change.cautions[0]
     assert "will not act by itself" in Tuner.of(pool).conclusion
     assert StoredProfile.objects.get().is_stale
+
+
+def test_a_profile_learned_without_batching_gets_a_trial_that_needs_a_person(operator):
+    pool = overloaded("auto")
+    StoredProfile.objects.update(origin="learned", points=[{"batch_size": 1, "latency_ms": 20}])
+    PoolWindow.objects.update(batches=500, batched_requests=500, batch_slots=500)
+    review(pool)
+    review(pool)
+    trial = Change.objects.get()
+    assert (trial.to_value, trial.state, trial.predicted) == (4, "proposed", None)
+    changes.reject(trial, by=operator)
+    review(pool)
+    assert not Change.objects.filter(state="proposed", knob="max_batch").exists()
 
 
 def test_auto_never_approves_a_persons_proposal(operator):
