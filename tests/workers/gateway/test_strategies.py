@@ -70,7 +70,7 @@ def test_an_archived_pool_answers_what_it_had_queued(served):
         served.archive_pools()
     assert [answer.status for answer in sending.result()] == [200] * 3
     wait_for(lambda: served.stored(client.pool, "answered") == 3)
-    assert client.one({}).status == 404
+    wait_for(lambda: client.one({}).status == 404)
 
 
 def test_a_lasting_overload_is_shed_and_a_burst_is_not(served):
