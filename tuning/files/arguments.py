@@ -26,6 +26,11 @@ def add_trace_arguments(parser: ArgumentParser) -> None:
     )
     add("--mix", metavar="FILE", help="traffic described in YAML, beside or in place of traces")
     add("--speed", type=positive, default=1.0, metavar="N", help="divide the gaps by N")
+    add_spelling_arguments(parser)
+
+
+def add_spelling_arguments(parser: ArgumentParser) -> None:
+    add = parser.add_argument
     add("--time-unit", choices=UNITS, help="the unit of numeric times, where it is not clear")
     add("--date-order", choices=DATE_ORDERS, help="how to read a date such as 01/02/2025")
 

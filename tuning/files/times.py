@@ -75,7 +75,9 @@ def _unit(column: Column, values: list[Decimal]) -> str:
     low, high = min(values), max(values)
     is_like_days = _SPREADSHEET_2020 <= low <= _SPREADSHEET_2035 and high - low <= 366
     if is_like_days and low != round(low, 4) and not _named_unit(column.header):
-        problem = "may be seconds or a spreadsheet's date. Say which with --time-unit s|days."
+        problem = (
+            f"may be seconds or a spreadsheet's date. {_say_which('--time-unit', ('s', 'days'))}"
+        )
         raise column.fault(values.index(low), problem)
     for unit in UNIT_ENDINGS:
         ns = _NS[unit]
@@ -88,7 +90,7 @@ def _unit(column: Column, values: list[Decimal]) -> str:
         return "s"
     raise column.fault(
         values.index(high),
-        f"is in no clear unit beside {low:f}. Say which with --time-unit {'|'.join(UNITS)}.",
+        f"is in no clear unit beside {low:f}. {_say_which('--time-unit', UNITS)}",
     )
 
 
@@ -130,7 +132,7 @@ def _date_order(column: Column, given: str | None) -> str | None:
     for row, match in pairs.items():
         if int(match[1]) != int(match[2]):
             raise column.fault(
-                row, f"can be read two ways. Say which with --date-order {'|'.join(DATE_ORDERS)}."
+                row, f"can be read two ways. {_say_which('--date-order', DATE_ORDERS)}"
             )
     return DATE_ORDERS[0]
 
@@ -164,3 +166,8 @@ def _parsed(cell: str, order: str | None) -> datetime:
         cell = re.sub(r"(/\d{4}):", r"\1 ", cell.strip("[]"))
         day_first = order == "day-first" and bool(_DAY_AND_MONTH.match(cell))
         return parser.parse(cell, dayfirst=day_first)
+
+
+def _say_which(flag: str, choices: Iterable[str]) -> str:
+    """An upload has no flags, so the other way out is named too."""
+    return f"Say which with {flag} {'|'.join(choices)}, or write the times in ISO 8601."

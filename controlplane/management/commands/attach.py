@@ -17,9 +17,10 @@ from tuning.attaching import actions
 from tuning.attaching.inspection import Inspection
 from tuning.attaching.survey import PREVIEW_MIN
 from tuning.engine.arrivals import Arrivals
-from tuning.files.arguments import named_file
+from tuning.files.arguments import add_spelling_arguments, named_file
 from tuning.files.profiles import read_profile
 from tuning.files.text import read_bytes
+from tuning.files.times import Spelling
 from tuning.files.traces import read_trace
 from tuning.sources.presets import PRESETS
 from tuning.targets.registry import ATTACHED_KINDS
@@ -55,6 +56,7 @@ class Command(base.Command):
         add("--usd-per-device-hour", metavar="USD")
         add("--profile", metavar="CSV", help="for the twin, in place of a fitted profile")
         add("--trace", action="append", default=[], metavar="[TENANT=]FILE", help="for the twin")
+        add_spelling_arguments(parser)
         add("--read-again", action="store_true", help="write its history again from Prometheus")
         add("--dry-run", action="store_true", help="test and preview only")
         add("--json", action="store_true", help="print the result as JSON")
@@ -80,7 +82,11 @@ def _attach(existing: Pool | None, fields: dict[str, Any], options: dict[str, An
     path = options["profile"]
     profile = read_profile(read_bytes(path), path).profile if path else None
     named = map(named_file, options["trace"])
-    traces = [read_trace(read_bytes(file), file, tenant=slug).arrivals for slug, file in named]
+    spelling = Spelling(options["time_unit"], options["date_order"])
+    traces = [
+        read_trace(read_bytes(file), file, tenant=slug, spelling=spelling).arrivals
+        for slug, file in named
+    ]
     if not existing and "tenants" not in fields:
         raise Invalid("Name its tenants with --tenant SLUG. `batchwright apply` creates them.")
     found = actions.try_connection(fields, by=CONSOLE, pool=existing, has_profile=bool(profile))
