@@ -72,7 +72,7 @@ def highest_rate(name: str, endpoint: Endpoint, floor: float) -> float:
             rate = passed * STEP**2
         else:
             rate = (passed * failed) ** 0.5 if passed else failed / STEP**2
-        assert rate > peak / 10, f"{name} is late at any rate."
+        assert peak / 10 < rate < peak * 10, f"{name} has no rate at which it turns late."
     return passed
 
 

@@ -13,7 +13,7 @@ from benchmarks.serving.report import Row, tell
 CONNECTIONS = 64
 ROUNDS = 3
 OURS = "Batchwright"
-# The best found for each, by `python -m benchmarks.serving sweep`.
+# `python -m benchmarks.serving sweep` tries others.
 FOR_RATE = {
     "mosec": Peer("mosec", "Nothing", batch=32, wait_ms=1),
     "litserve": Peer("litserve", "Nothing", batch=32, wait_ms=1),
