@@ -1,5 +1,7 @@
 PYTHON ?= $(shell command -v python3.11 || command -v python3)
 BIN := .venv/bin
+# Many tests spend their time waiting for a real server, so this helps even on two cores.
+TEST_PROCESSES ?= 3
 
 .PHONY: install demo test test-targets lint bench
 
@@ -19,7 +21,7 @@ demo: install
 	exec $(BIN)/batchwright demo $(ARGS)
 
 test: .venv/installed-dev
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses $(TEST_PROCESSES) --dist loadfile $(ARGS)
 
 test-targets: .venv/installed-dev
 	tests/install_peers.sh prometheus triton kubernetes ray torchserve

@@ -1,1 +1,1 @@
-"""The managed pool beside other model servers. docs/benchmarks-serving.md has the method."""
+"""The managed pool beside other model servers. docs/benchmarks.md has the method."""

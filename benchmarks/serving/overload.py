@@ -13,6 +13,7 @@ TEXT = text(16)
 MAX_BATCH = 16
 QUIET_SLO_MS, LOUD_SLO_MS = 400, 1000
 SECONDS = 10
+FLOOD_S = 30  # Long enough that the quiet tenant's p99 is more than its two slowest requests.
 
 
 def overload() -> Iterator[Row]:
@@ -27,8 +28,8 @@ def overload() -> Iterator[Row]:
 
 def _flood(quiet: Endpoint, loud: Endpoint, capacity: float) -> Row:
     batch_ms = MAX_BATCH / capacity * 1000
-    calls = poisson(quiet, [TEXT] * round(capacity * 0.15 * SECONDS), capacity * 0.15)
-    flood = poisson(loud, [TEXT] * round(capacity * 10 * SECONDS), capacity * 10, seed=2)
+    calls = poisson(quiet, [TEXT] * round(capacity * 0.15 * FLOOD_S), capacity * 0.15)
+    flood = poisson(loud, [TEXT] * round(capacity * 10 * FLOOD_S), capacity * 10, seed=2)
     alone_ms = p99_ms(open_loop(calls))
     outcomes = open_loop(calls + flood)
     beside = [one for one in outcomes if one.call.endpoint is quiet]
@@ -39,7 +40,7 @@ def _flood(quiet: Endpoint, loud: Endpoint, capacity: float) -> Row:
     return Row(
         "A quiet tenant's p99 while another floods at 10x capacity",
         f"within its SLO ({QUIET_SLO_MS} ms), and at most 2 batch times above its p99 alone",
-        f"{beside_ms:.0f} ms, {alone_ms:.0f} ms alone: {batches:.1f} batches of {batch_ms:.0f} ms",
+        f"{beside_ms:.0f} ms, {alone_ms:.0f} ms alone: {batches:.2f} batches of {batch_ms:.0f} ms",
         beside_ms <= QUIET_SLO_MS and batches <= 2,
     )
 

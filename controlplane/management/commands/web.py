@@ -22,5 +22,6 @@ class Command(base.Command):
         end_with_parent()
         addresses.require_free(host, port, "--port")
         settings.ALLOWED_HOSTS = [*settings.ALLOWED_HOSTS, *addresses.names_of(host)]
-        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        for number in (signal.SIGINT, signal.SIGTERM):
+            signal.signal(number, lambda *_: sys.exit())
         waitress.serve(get_wsgi_application(), host=host, port=port, threads=8, ident="Batchwright")

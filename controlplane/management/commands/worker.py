@@ -41,7 +41,7 @@ def _run_worker(queue: Queue) -> None:
 
         app.steps["worker"].add(ReplicaSupervisor)
     else:
-        os.nice(10)  # Planning must not slow the requests that it is planning for.
+        os.nice(3)  # Yield to serving, but not so far that an overloaded pool never gets its plan.
     warnings.simplefilter("ignore", SecurityWarning)  # It is about pickle, which is not accepted.
     # Threads, because nothing may fork once a replica's supervisor or a database connection exists.
     app.Worker(

@@ -25,6 +25,7 @@ def test_the_whole_loop(stack, tmp_path):
         wait_for(lambda: prometheus.values("nv_inference_request_success") == [0])
         load = Load(triton, rate_per_s=30)
         with load.running():
+            wait_for(lambda: sum(prometheus.values("nv_inference_request_success")) > 600)
             attach(stack, triton, prometheus)
             change = find_and_mend_the_delay(stack, triton)
             assert stack.api("operator").post(f"changes/{change}/revert/").status_code == 200
