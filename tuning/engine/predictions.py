@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from decimal import Decimal
 from functools import cached_property
+from math import hypot, sqrt
 
 from tuning.engine.arrivals import Arrivals
 from tuning.engine.outcome import Outcome
@@ -14,6 +15,8 @@ from tuning.figures import Figures
 from workers.scheduling.knobs import Knobs
 
 _LEAST_ERROR = 0.1
+# How far a p99 moves between live runs when a single request decides it.
+_ONE_REQUEST_ERROR = 0.3
 
 
 @dataclass(frozen=True)
@@ -60,16 +63,22 @@ class Predictor:
         """
         expected = self.expected(knobs)
         runs = (expected, self.cautious(knobs), self._outcome(knobs, 1 / self._caution))
-        error = 0 if self.twin.is_exact else max(self.twin.error, _LEAST_ERROR)
         ranges = {}
         for slug, tally in expected.tenants.items():
             p99s_ms = [p99 for run in runs if (t := run.tenants.get(slug)) and (p99 := t.p99_ms)]
             if tally.p99_ms:
+                error = self._error(tally.requests)
                 ranges[slug] = (
                     min(*p99s_ms, tally.p99_ms / (1 + error)),
                     max(p99s_ms) * (1 + error),
                 )
         return Prediction(expected, ranges)
+
+    def _error(self, requests: int) -> float:
+        """The twin's own, and that of a p99 that rests on only a few requests."""
+        if self.twin.is_exact:
+            return 0
+        return hypot(max(self.twin.error, _LEAST_ERROR), _ONE_REQUEST_ERROR / sqrt(requests / 100))
 
     def _outcome(self, knobs: Knobs, slowdown: float) -> Outcome:
         key = repr(knobs)
