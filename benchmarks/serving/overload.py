@@ -20,10 +20,14 @@ def overload() -> Iterator[Row]:
     slos_ms = {"quiet": QUIET_SLO_MS, "loud": LOUD_SLO_MS}
     with batchwright(slos_ms, pool("embed", list(slos_ms), MODEL, max_batch=MAX_BATCH)) as stack:
         quiet, loud = stack.ready("quiet", "embed"), stack.endpoint("loud", "embed")
-        capacity = wrk([loud], TEXT, 3 * MAX_BATCH, 5).per_s
+        capacity = _peak(loud)
         tell(f"capacity: {capacity:.0f}/s")
         yield _flood(quiet, loud, capacity)
-        yield _goodput(loud, capacity)
+        yield _goodput(loud)
+
+
+def _peak(endpoint: Endpoint) -> float:
+    return wrk([endpoint], TEXT, 3 * MAX_BATCH, 5).per_s
 
 
 def _flood(quiet: Endpoint, loud: Endpoint, capacity: float) -> Row:
@@ -45,7 +49,8 @@ def _flood(quiet: Endpoint, loud: Endpoint, capacity: float) -> Row:
     )
 
 
-def _goodput(loud: Endpoint, capacity: float) -> Row:
+def _goodput(loud: Endpoint) -> Row:
+    capacity = _peak(loud)
     calls = poisson(loud, [TEXT] * round(capacity * 3 * SECONDS), capacity * 3)
     # By when they were answered, and not before the queue has filled: that would flatter it.
     from_s = 2 * LOUD_SLO_MS / 1000
@@ -53,6 +58,7 @@ def _goodput(loud: Endpoint, capacity: float) -> Row:
         one.is_on_time(LOUD_SLO_MS) and from_s <= one.call.at_s + one.latency_ms / 1000 < SECONDS
         for one in open_loop(calls)
     )
+    capacity = (capacity + _peak(loud)) / 2  # A shared machine's speed drifts within a minute.
     goodput = on_time / (SECONDS - from_s)
     result = f"{goodput / capacity:.0%}: {goodput:.0f}/s of {capacity:.0f}/s"
     return Row("Goodput at 3x overload", "at least 90% of peak", result, goodput >= 0.9 * capacity)
