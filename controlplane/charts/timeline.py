@@ -51,7 +51,8 @@ class Timeline:
         """The panels lie one above the other, on one time axis."""
         times = [clock(moment) for moment in self.times]
         plot_px = len(panels) * (_PANEL_PX + _BETWEEN_PX) - _BETWEEN_PX
-        layout = self._layout(len(panels)) | {"height": plot_px + _MARGINS_PX}
+        layout = self._layout(len(panels))
+        layout["height"] = plot_px + _MARGINS_PX
         traces: list[Trace] = []
         for row, panel in enumerate(panels):
             top = 1 - row * (_PANEL_PX + _BETWEEN_PX) / plot_px

@@ -16,6 +16,6 @@ MAX_INPUTS = setting("MAX_INPUTS", 2048, count)
 MAX_JSON_DEPTH = setting("MAX_JSON_DEPTH", 64, count)
 # The bodies of one tenant's unanswered requests, together.
 MAX_WAITING_MIB = setting("MAX_WAITING_MIB", 256, count)
-GRPC_PORT: int | str = setting("GRPC_PORT", "auto", _grpc_port)
+GRPC_PORT = setting("GRPC_PORT", _grpc_port("auto"), _grpc_port)
 GATEWAY_DRAIN_S = setting("GATEWAY_DRAIN_S", 8, count)
 ARRIVALS_MIB = setting("ARRIVALS_MIB", 64, count)
