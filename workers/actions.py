@@ -16,7 +16,7 @@ from tenants.errors import Conflict, Invalid, unknown
 from tenants.models import Tenant
 from workers.billing.prices import prices_of, set_pool_price
 from workers.models import Pool, StoredProfile
-from workers.placement import check_names, routed_to
+from workers.placement import check_names, partners_of, sends_to
 from workers.profiles import request_reprofile, store_profile, stored_profile_of
 from workers.runtime.spec import checked_model
 from workers.scheduling.knobs import Knobs, checked_knobs
@@ -39,7 +39,12 @@ POOL_CHECKS: dict[str, check.Check] = {
     "tenants": _tenants,
     "usd_per_device_hour": check.optional(check.usd(100_000)),
 }
-_FIELDS = POOL_CHECKS | {
+# What an edit can set at once in a managed pool.
+MANAGED_CHECKS = POOL_CHECKS | {
+    "gateway": check.slug,
+    "scaler": check.one_of("scaler", Pool.Scaler.values),
+}
+_FIELDS = MANAGED_CHECKS | {
     "model": lambda value: checked_model(value, settings.MODEL_PATH),
     "knobs": lambda value: checked_knobs(check.mapping(value)),
 }
@@ -73,7 +78,12 @@ def pool_fields(pool: Pool) -> dict[str, Any]:
     """The pool as the YAML and the API spell it, but for `attach` and `tuning`."""
     serving: dict[str, Any] = {"knobs": pool.knobs}
     if pool.is_managed:
-        serving = {"model": pool.model, "knobs": pool.setting.to_json()}
+        serving = {
+            "gateway": pool.gateway,
+            "scaler": str(pool.scaler),
+            "model": pool.model,
+            "knobs": pool.setting.to_json(),
+        }
     return {
         "slug": pool.slug,
         "tenants": sorted(tenant.slug for tenant in pool.tenants.all()),
@@ -100,14 +110,16 @@ def create_pool(fields: Mapping[str, Any], *, by: Actor, check_later: bool = Fal
 
 @transaction.atomic
 def update_pool(pool: Pool, fields: Mapping[str, Any], *, by: Actor) -> Pool:
-    """Set its tenants or its price. Omitted fields stay."""
+    """Set its tenants, price, gateway or scaler. Omitted fields stay."""
     by.require(Role.ADMIN)
     _lock(pool)
     _refuse_archived(pool)
-    given = check.checked(fields, POOL_CHECKS)
+    given = check.checked(fields, MANAGED_CHECKS if pool.is_managed else POOL_CHECKS)
     if given.get("slug", pool.slug) != pool.slug:
         raise Invalid("A slug cannot be changed: it is part of the pool's address.", "slug")
     before = pool_fields(pool)
+    if given.get("gateway", pool.gateway) != pool.gateway:
+        _move_with_partners(pool, given["gateway"], by)
     _write(pool, given, by)
     if changed := check.differences(before, pool_fields(pool)):
         audit.record(by, "pool.updated", f"pool:{pool.slug}", changed=changed)
@@ -122,7 +134,7 @@ def archive_pool(pool: Pool, *, by: Actor) -> None:
     if pool.archived_at:
         return
     for other in Pool.objects.filter(archived_at=None, target="managed").exclude(pk=pool.pk):
-        if pool.slug in (*routed_to(other.setting), other.setting.fallback_pool):
+        if pool.slug in sends_to(other.setting):
             raise Conflict(
                 f'Pool "{other}" sends requests here. Change its placement or fallback_pool first.'
             )
@@ -170,10 +182,22 @@ def measure_again(pool: Pool, *, by: Actor) -> None:
 def check_new_pool(pool: Pool) -> None:
     """Raise Invalid when its knobs name a pool or a tenant that cannot serve."""
     with check.within("knobs"):
-        check_names(pool.slug, pool.setting, list(pool.tenants.all()), is_new=True)
+        check_names(pool, pool.setting, list(pool.tenants.all()), is_new=True)
+
+
+def _move_with_partners(pool: Pool, gateway: str, by: Actor) -> None:
+    """Pools that pass requests to each other do so in one gateway's memory, so they move as one."""
+    for other in partners_of(pool):
+        Pool.objects.filter(pk=other.pk).update(gateway=gateway)
+        changed = check.differences({"gateway": other.gateway}, {"gateway": gateway})
+        audit.record(by, "pool.updated", f"pool:{other}", changed=changed, moved_with=pool.slug)
 
 
 def _write(pool: Pool, given: dict[str, Any], by: Actor) -> None:
+    if own := [name for name in ("gateway", "scaler") if name in given]:
+        for name in own:
+            setattr(pool, name, given[name])
+        pool.save(update_fields=own)
     if "tenants" in given:
         pool.tenants.set(given["tenants"])
     if "usd_per_device_hour" in given and given["usd_per_device_hour"] != _own_price(pool):

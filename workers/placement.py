@@ -18,15 +18,36 @@ def routed_to(knobs: Knobs) -> set[str]:
     return {route["pool"] for routes in knobs.placement.values() for route in routes}
 
 
-def check_names(slug: str, knobs: Knobs, tenants: Collection[Tenant], *, is_new: bool) -> None:
-    """Raises Invalid when a knob of pool `slug` names a tenant or a pool that cannot serve."""
-    own = {tenant.slug for tenant in tenants}
+def sends_to(knobs: Knobs) -> set[str]:
+    return routed_to(knobs) | ({knobs.fallback_pool} if knobs.fallback_pool else set())
+
+
+def partners_of(pool: Pool) -> list[Pool]:
+    """The other pools that it sends requests to or gets them from, directly or through others."""
+    pools = Pool.objects.filter(archived_at=None, target="managed")
+    groups = [{one.slug, *sends_to(one.setting)} for one in pools]
+    joined = {pool.slug}
+    while more := {slug for group in groups if group & joined for slug in group} - joined:
+        joined |= more
+    return [one for one in pools if one.slug in joined - {pool.slug}]
+
+
+def check_names(home: Pool, knobs: Knobs, tenants: Collection[Tenant], *, is_new: bool) -> None:
+    """Raises Invalid when a knob of `home` names a tenant or a pool that cannot serve."""
+    slug, own = home.slug, {tenant.slug for tenant in tenants}
     for knob in ("tenant_timeouts_ms", "placement"):
         for name in getattr(knobs, knob).keys() - own:
             raise Invalid(unknown("tenant of this pool", name, own), knob)
     if not knobs.placement and not knobs.fallback_pool:
         return
     pools = {pool.slug: pool for pool in Pool.objects.filter(archived_at=None, target="managed")}
+    for name in sends_to(knobs) & pools.keys():
+        if pools[name].gateway != home.gateway:
+            raise Invalid(
+                f'Pool "{name}" is on the gateway "{pools[name].gateway}", and requests cannot '
+                f'pass there from "{home.gateway}". Give both pools the same gateway.',
+                "fallback_pool" if name == knobs.fallback_pool else "placement",
+            )
     for tenant, routes in knobs.placement.items():
         allowed = {slug, *pools} if is_new else {slug, *pools, dedicated_slug(slug, tenant)}
         for name in {route["pool"] for route in routes} - allowed:

@@ -12,7 +12,7 @@ from tenants.errors import Invalid
 from tuning.attaching.actions import create_attached_pool, update_attachment
 from tuning.attaching.block import attach_fields
 from tuning.controls import configure, tuning_fields
-from workers.actions import POOL_CHECKS, create_pool, pool_fields, update_pool
+from workers.actions import MANAGED_CHECKS, create_pool, pool_fields, update_pool
 from workers.models import Pool
 
 
@@ -36,7 +36,7 @@ def write_pool(
     pool: Pool | None, fields: Mapping[str, Any], *, by: Actor, check_later: bool = False
 ) -> Pool:
     """Write all that takes effect at once: for a pool that exists, not its knobs or model."""
-    check.only(fields, [*POOL_CHECKS, "model", "attach", "knobs", "tuning"])
+    check.only(fields, [*MANAGED_CHECKS, "model", "attach", "knobs", "tuning"])
     is_attached = not pool.is_managed if pool else "attach" in fields
     if (stray := "model" if is_attached else "attach") in fields:
         raise Invalid("A pool has either a model or an attach block, and keeps its kind.", stray)
@@ -56,4 +56,4 @@ def write_pool(
 
 
 def _some(fields: Mapping[str, Any], *more: str) -> dict[str, Any]:
-    return {name: value for name, value in fields.items() if name in (*POOL_CHECKS, *more)}
+    return {name: value for name, value in fields.items() if name in (*MANAGED_CHECKS, *more)}

@@ -35,7 +35,7 @@ class Migration(migrations.Migration):
             fields=[
                 ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
                 ('key', models.CharField(max_length=200)),
-                ('kind', models.CharField(choices=[('slo_burn', 'SLO burn'), ('cap', 'Cost cap'), ('stale_data', 'Stale data'), ('proposal', 'Waiting proposal'), ('rollback', 'Rollback'), ('change', 'Failed or inconclusive change'), ('drift', 'Drift')], max_length=15)),
+                ('kind', models.CharField(choices=[('slo_burn', 'SLO burn'), ('cap', 'Cost cap'), ('stale_data', 'Stale data'), ('proposal', 'Waiting proposal'), ('rollback', 'Rollback'), ('change', 'Failed or inconclusive change'), ('drift', 'Drift'), ('system', 'Batchwright itself')], max_length=15)),
                 ('severity', models.CharField(choices=[('warning', 'Warning'), ('critical', 'Critical')], max_length=10)),
                 ('title', models.TextField()),
                 ('detail', models.TextField()),
@@ -71,7 +71,7 @@ class Migration(migrations.Migration):
             name='Silence',
             fields=[
                 ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
-                ('kind', models.CharField(blank=True, choices=[('slo_burn', 'SLO burn'), ('cap', 'Cost cap'), ('stale_data', 'Stale data'), ('proposal', 'Waiting proposal'), ('rollback', 'Rollback'), ('change', 'Failed or inconclusive change'), ('drift', 'Drift')], max_length=15)),
+                ('kind', models.CharField(blank=True, choices=[('slo_burn', 'SLO burn'), ('cap', 'Cost cap'), ('stale_data', 'Stale data'), ('proposal', 'Waiting proposal'), ('rollback', 'Rollback'), ('change', 'Failed or inconclusive change'), ('drift', 'Drift'), ('system', 'Batchwright itself')], max_length=15)),
                 ('reason', models.CharField(max_length=500)),
                 ('created_by', models.CharField(max_length=200)),
                 ('created_at', models.DateTimeField(default=django.utils.timezone.now)),

@@ -18,6 +18,7 @@ class Alert(models.Model):
         ROLLBACK = "rollback", "Rollback"
         CHANGE = "change", "Failed or inconclusive change"
         DRIFT = "drift", "Drift"
+        SYSTEM = "system", "Batchwright itself"
 
     class Severity(models.TextChoices):
         WARNING = "warning"

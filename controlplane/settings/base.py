@@ -9,22 +9,8 @@ SECRET_KEY = setting("SECRET_KEY", "", str) or kept_secret(HOME / "secret-key")
 DEBUG = False
 ALLOWED_HOSTS = setting("ALLOWED_HOSTS", ["localhost", "127.0.0.1", "[::1]"], names)
 
-# Where replicas, bulk jobs and load tests reach the gateway, and what replicas prove to it.
-GATEWAY_URL = setting("GATEWAY_URL", "http://127.0.0.1:8001", str).rstrip("/")
+# What replicas and bulk jobs prove to a gateway.
 LINK_SECRET = setting("LINK_SECRET", "", str) or kept_secret(HOME / "link-secret")
-
-DATABASES = {
-    "default": {
-        "ENGINE": "django.db.backends.sqlite3",
-        "NAME": HOME / "batchwright.sqlite3",
-        "OPTIONS": {
-            "transaction_mode": "IMMEDIATE",
-            "timeout": 30,
-            "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL",
-        },
-    }
-}
-DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"
 
 INSTALLED_APPS = [
     "controlplane",

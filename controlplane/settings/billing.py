@@ -2,7 +2,7 @@
 
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-from controlplane.settings.variables import count, setting
+from controlplane.settings.variables import address, count, setting
 
 
 def _zone(name: str) -> ZoneInfo:
@@ -18,12 +18,6 @@ def _quarter_days(text: str) -> int:
     return int(text)
 
 
-def _address(text: str) -> str:
-    if not text.startswith(("http://", "https://")):
-        raise ValueError(f'"{text}" must start with http:// or https://.')
-    return text.rstrip("/")
-
-
 # Days, months and caps follow this zone. Django's own TIME_ZONE stays UTC.
 BILLING_ZONE = setting("TIME_ZONE", ZoneInfo("UTC"), _zone)
 
@@ -32,4 +26,4 @@ KEEP_QUARTERS_D = setting("KEEP_QUARTERS_D", 35, _quarter_days)
 KEEP_MONTHS = setting("KEEP_MONTHS", 13, count)
 
 # Where people open the dashboard. With it, an alert's message links to its page.
-PUBLIC_URL = setting("PUBLIC_URL", "", _address)
+PUBLIC_URL = setting("PUBLIC_URL", "", address)

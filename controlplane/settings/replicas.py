@@ -1,7 +1,6 @@
 """Where models may come from, and how replicas run on this host."""
 
 import os
-import socket
 from pathlib import Path
 
 from controlplane.settings.variables import count, setting, switch
@@ -15,7 +14,6 @@ MODEL_PATH: list[Path] = setting("MODEL_PATH", [], _folders)
 ALLOW_REMOTE_CODE = setting("ALLOW_REMOTE_CODE", False, switch)
 ALLOW_PICKLE = setting("ALLOW_PICKLE", False, switch)
 
-HOST_NAME = setting("HOST_NAME", socket.gethostname(), str)
 # Fixed, not a share of the cores: a profile must stay true as replicas come and go.
 REPLICA_THREADS = setting("REPLICA_THREADS", 1, count)
 # What replicas on the CPU may take together. By default, all that the host or container has.

@@ -36,5 +36,11 @@ def count(text: str) -> int:
     return int(text)
 
 
+def address(text: str) -> str:
+    if not text.startswith(("http://", "https://")):
+        raise ValueError(f'"{text}" must start with http:// or https://.')
+    return text.rstrip("/")
+
+
 def names(text: str) -> list[str]:
     return [name.strip() for name in text.split(",") if name.strip()]

@@ -11,7 +11,7 @@ from tenants.access import TUNER
 from tuning.controls import tuning_fields
 from tuning.models import Tuner
 from workers.models import Pool, Price
-from workers.placement import dedicated_slug, routed_to
+from workers.placement import dedicated_slug, routed_to, sends_to
 
 
 def missing(slugs: Iterable[str]) -> list[str]:
@@ -30,7 +30,8 @@ def open_missing(home: Pool, chosen: dict[str, Any] | None) -> None:
         if slug not in wanted:
             continue
         fields = {"model": home.model, "knobs": chosen or knobs.to_json(), "archived_at": None}
-        pool, _ = Pool.objects.update_or_create(slug=slug, defaults=fields | {"opened_for": home})
+        fields |= {"opened_for": home, "gateway": home.gateway, "scaler": home.scaler}
+        pool, _ = Pool.objects.update_or_create(slug=slug, defaults=fields)
         pool.tenants.set([tenant])
         Tuner.objects.update_or_create(pool=pool, defaults=tuning_fields(home))
         _copy_profiles_and_price(home, pool)
@@ -39,7 +40,7 @@ def open_missing(home: Pool, chosen: dict[str, Any] | None) -> None:
 
 def close_unused(home: Pool) -> None:
     running = list(Pool.objects.filter(archived_at=None, target="managed"))
-    used = {slug for p in running for slug in (*routed_to(p.setting), p.setting.fallback_pool)}
+    used = {slug for p in running for slug in sends_to(p.setting)}
     for pool in running:
         if pool.opened_for_id == home.pk and pool.slug not in used:
             pool.archived_at = timezone.now()

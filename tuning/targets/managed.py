@@ -37,7 +37,7 @@ class ManagedTarget(Target):
         # A name that has gone stale in another knob must not block this one.
         rest = {k: v for k, v in others.items() if k not in ("model", *_NAMING_KNOBS)}
         knobs = checked_knobs(rest | {knob: value})
-        check_names(self.pool.slug, knobs, list(self.pool.tenants.all()), is_new=False)
+        check_names(self.pool, knobs, list(self.pool.tenants.all()), is_new=False)
         return value
 
     def cautions(self, knob: str, value: Any) -> list[str]:

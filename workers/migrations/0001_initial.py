@@ -14,6 +14,20 @@ class Migration(migrations.Migration):
 
     operations = [
         migrations.CreateModel(
+            name='Beat',
+            fields=[
+                ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
+                ('name', models.CharField(max_length=200, unique=True)),
+                ('heartbeat_at', models.DateTimeField()),
+                ('clock_ahead_s', models.FloatField(default=0)),
+                ('disk_free_mib', models.FloatField(null=True)),
+                ('has_stopped', models.BooleanField(default=False)),
+            ],
+            options={
+                'abstract': False,
+            },
+        ),
+        migrations.CreateModel(
             name='BillingSettings',
             fields=[
                 ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
@@ -36,6 +50,22 @@ class Migration(migrations.Migration):
             },
         ),
         migrations.CreateModel(
+            name='GatewayLease',
+            fields=[
+                ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
+                ('name', models.CharField(max_length=200, unique=True)),
+                ('heartbeat_at', models.DateTimeField()),
+                ('clock_ahead_s', models.FloatField(default=0)),
+                ('disk_free_mib', models.FloatField(null=True)),
+                ('has_stopped', models.BooleanField(default=False)),
+                ('url', models.CharField(max_length=500)),
+                ('holder', models.CharField(max_length=300)),
+            ],
+            options={
+                'abstract': False,
+            },
+        ),
+        migrations.CreateModel(
             name='Hold',
             fields=[
                 ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
@@ -50,10 +80,17 @@ class Migration(migrations.Migration):
             fields=[
                 ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
                 ('name', models.CharField(max_length=200, unique=True)),
-                ('devices', models.JSONField(default=list)),
                 ('heartbeat_at', models.DateTimeField()),
+                ('clock_ahead_s', models.FloatField(default=0)),
+                ('disk_free_mib', models.FloatField(null=True)),
+                ('has_stopped', models.BooleanField(default=False)),
+                ('devices', models.JSONField(default=list)),
                 ('always_paid', models.BooleanField(default=False)),
+                ('is_drained', models.BooleanField(default=False)),
             ],
+            options={
+                'abstract': False,
+            },
         ),
         migrations.CreateModel(
             name='Pool',
@@ -61,6 +98,8 @@ class Migration(migrations.Migration):
                 ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
                 ('slug', models.SlugField(max_length=63, unique=True)),
                 ('target', models.CharField(default='managed', max_length=20)),
+                ('gateway', models.SlugField(db_index=False, default='default', max_length=63)),
+                ('scaler', models.CharField(choices=[('batchwright', 'Batchwright'), ('external', 'External')], default='batchwright', max_length=12)),
                 ('model', models.JSONField()),
                 ('knobs', models.JSONField(default=dict)),
                 ('revision', models.PositiveIntegerField(default=1)),
@@ -105,6 +144,13 @@ class Migration(migrations.Migration):
                 ('cap_used', models.FloatField(null=True)),
                 ('cap_reached_at', models.DateTimeField(null=True)),
                 ('estimated', models.BooleanField(default=False)),
+            ],
+        ),
+        migrations.CreateModel(
+            name='TaskRun',
+            fields=[
+                ('name', models.CharField(max_length=200, primary_key=True, serialize=False)),
+                ('began_at', models.DateTimeField()),
             ],
         ),
         migrations.CreateModel(
@@ -178,6 +224,11 @@ class Migration(migrations.Migration):
             ],
         ),
         migrations.AddField(
+            model_name='host',
+            name='pool',
+            field=models.ForeignKey(blank=True, null=True, on_delete=django.db.models.deletion.PROTECT, related_name='+', to='workers.pool'),
+        ),
+        migrations.AddField(
             model_name='hold',
             name='pool',
             field=models.ForeignKey(on_delete=django.db.models.deletion.PROTECT, related_name='holds', to='workers.pool'),
@@ -232,6 +283,15 @@ class Migration(migrations.Migration):
             model_name='hold',
             name='replica',
             field=models.OneToOneField(null=True, on_delete=django.db.models.deletion.SET_NULL, related_name='hold', to='workers.replica'),
+        ),
+        migrations.CreateModel(
+            name='Share',
+            fields=[
+                ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
+                ('replicas', models.PositiveIntegerField()),
+                ('host', models.ForeignKey(on_delete=django.db.models.deletion.CASCADE, related_name='shares', to='workers.host')),
+                ('pool', models.ForeignKey(on_delete=django.db.models.deletion.CASCADE, related_name='+', to='workers.pool')),
+            ],
         ),
         migrations.CreateModel(
             name='Slo',
@@ -484,6 +544,10 @@ class Migration(migrations.Migration):
         migrations.AddIndex(
             model_name='replica',
             index=models.Index(fields=['pool', 'ended_at'], name='workers_rep_pool_id_f0c94f_idx'),
+        ),
+        migrations.AddConstraint(
+            model_name='share',
+            constraint=models.UniqueConstraint(fields=('pool', 'host'), name='one_share'),
         ),
         migrations.AddConstraint(
             model_name='slo',

@@ -1,8 +1,9 @@
 from workers.models.billing import BillingSettings, EngineerHours, Penalty
+from workers.models.fleet import Beat, GatewayLease, Host, Share, TaskRun
 from workers.models.job import Job, JobChunk
 from workers.models.pool import Pool
 from workers.models.price import FailurePrice, Price
-from workers.models.replica import Hold, Host, Replica, StoredProfile
+from workers.models.replica import Hold, Replica, StoredProfile
 from workers.models.rollup import (
     LoadRollup,
     RolledHold,
@@ -22,9 +23,11 @@ __all__ = [
     "MAIN_SLO",
     "WINDOW_S",
     "ArrivalChunk",
+    "Beat",
     "BillingSettings",
     "EngineerHours",
     "FailurePrice",
+    "GatewayLease",
     "Hold",
     "Host",
     "Job",
@@ -39,12 +42,14 @@ __all__ = [
     "RolledHold",
     "Rollup",
     "RollupState",
+    "Share",
     "Slo",
     "SloRollup",
     "SoleTenant",
     "SpendRollup",
     "Standing",
     "StoredProfile",
+    "TaskRun",
     "TenantClass",
     "TenantWindow",
     "TrafficRollup",

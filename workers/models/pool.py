@@ -11,10 +11,18 @@ from workers.scheduling.knobs import KNOB_NAMES, Knobs
 class Pool(models.Model):
     """One model, its tenants and its knobs: the desired state that everything reconciles toward."""
 
+    class Scaler(models.TextChoices):
+        BATCHWRIGHT = "batchwright"
+        # Something else, such as an HPA, starts its replicas with `batchwright replica`.
+        EXTERNAL = "external"
+
     slug = models.SlugField(max_length=63, unique=True)
     # "managed" when Batchwright serves it; otherwise the kind of deployment that does.
     target = models.CharField(max_length=20, default="managed")
     tenants = models.ManyToManyField(Tenant, related_name="pools")
+    # The name of the gateway that serves a managed pool.
+    gateway = models.SlugField(max_length=63, default="default", db_index=False)
+    scaler = models.CharField(max_length=12, choices=Scaler, default=Scaler.BATCHWRIGHT)
     # Once the pool exists, only a change writes `model` and `knobs`, and it raises `revision`.
     model = models.JSONField()
     knobs = models.JSONField(default=dict)

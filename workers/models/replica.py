@@ -1,16 +1,7 @@
 from django.db import models
 
+from workers.models.fleet import Host
 from workers.models.pool import Pool
-
-
-class Host(models.Model):
-    """A machine whose Celery worker runs replicas."""
-
-    name = models.CharField(max_length=200, unique=True)
-    devices = models.JSONField(default=list)
-    heartbeat_at = models.DateTimeField()
-    # Its devices cost the same in use or not, so freeing one is spare capacity, not a saving.
-    always_paid = models.BooleanField(default=False)
 
 
 class Replica(models.Model):

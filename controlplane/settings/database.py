@@ -1,0 +1,47 @@
+"""The database: SQLite in the home, or PostgreSQL by URL."""
+
+from typing import Any
+
+import dj_database_url
+
+from controlplane.settings.base import HOME
+from controlplane.settings.variables import setting
+
+_SQLITE = {
+    "ENGINE": "django.db.backends.sqlite3",
+    "NAME": HOME / "batchwright.sqlite3",
+    "OPTIONS": {
+        "transaction_mode": "IMMEDIATE",
+        "timeout": 30,
+        "init_command": "PRAGMA journal_mode=WAL; PRAGMA synchronous=NORMAL",
+    },
+}
+# A host that is cut off closes nothing. Each end notices within about 10 s, so that no query waits
+# for ever, and no lock outlives the host that took it.
+_LOST_PEERS = {
+    "connect_timeout": 5,
+    "keepalives_idle": 4,
+    "keepalives_interval": 2,
+    "keepalives_count": 3,
+    "tcp_user_timeout": 10_000,
+    "options": "-c tcp_keepalives_idle=4 -c tcp_keepalives_interval=2 -c tcp_keepalives_count=3 "
+    "-c tcp_user_timeout=10000",
+}
+
+
+def _postgresql(url: str) -> dict[str, Any]:
+    """No message repeats the URL, which holds a password."""
+    example = "postgresql://USER:PASSWORD@HOST:5432/DATABASE"
+    if not url.startswith(("postgresql://", "postgres://")):
+        raise ValueError(f"it must look like {example}. Leave it unset for SQLite.")
+    try:
+        parsed = dj_database_url.parse(url, conn_max_age=300, conn_health_checks=True)
+    except ValueError:
+        raise ValueError(f"it must look like {example}, with the password %-encoded.") from None
+    if not parsed["NAME"]:
+        raise ValueError(f"it names no database. It must look like {example}.")
+    return {**parsed, "OPTIONS": _LOST_PEERS | parsed.get("OPTIONS", {})}
+
+
+DATABASES: dict[str, dict[str, Any]] = {"default": setting("DATABASE_URL", _SQLITE, _postgresql)}
+DEFAULT_AUTO_FIELD = "django.db.models.BigAutoField"

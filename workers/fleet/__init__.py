@@ -1,0 +1,1 @@
+"""The hosts and gateways of an installation: who is up, and who serves what."""

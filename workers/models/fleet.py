@@ -1,0 +1,76 @@
+from datetime import datetime, timedelta
+
+from django.db import models
+
+from workers.models.pool import Pool
+
+# A process that has been silent for this long is taken for lost.
+LOST_AFTER = timedelta(seconds=10)
+
+
+class Vitals(models.Model):
+    """What a process says of itself and its machine. `workers.fleet.vitals` writes it."""
+
+    name = models.CharField(max_length=200, unique=True)
+    # By the database's clock, so that a machine whose own is wrong does not look lost.
+    heartbeat_at = models.DateTimeField()
+    clock_ahead_s = models.FloatField(default=0)
+    # Of the disk that holds its home.
+    disk_free_mib = models.FloatField(null=True)
+    # It said that it was stopping, so its silence is no fault.
+    has_stopped = models.BooleanField(default=False)
+
+    class Meta:
+        abstract = True
+
+    def __str__(self) -> str:
+        return self.name
+
+    def is_up(self, now: datetime) -> bool:
+        """`now` is the database's."""
+        return not self.has_stopped and now - self.heartbeat_at < LOST_AFTER
+
+    def is_lost(self, now: datetime) -> bool:
+        return not self.has_stopped and not self.is_up(now)
+
+
+class Host(Vitals):
+    """A machine whose Celery worker runs replicas, or a pod that runs one."""
+
+    devices = models.JSONField(default=list)
+    # Its devices cost the same in use or not, so freeing one is spare capacity, not a saving.
+    always_paid = models.BooleanField(default=False)
+    # Its replicas move to other hosts, and it is given no new ones.
+    is_drained = models.BooleanField(default=False)
+    # Set for `batchwright replica`, which runs one replica of this pool and takes no share.
+    pool = models.ForeignKey(Pool, models.PROTECT, null=True, blank=True, related_name="+")
+
+
+class Share(models.Model):
+    """How many of a pool's replicas one host is to run."""
+
+    pool = models.ForeignKey(Pool, models.CASCADE, related_name="+")
+    host = models.ForeignKey(Host, models.CASCADE, related_name="shares")
+    replicas = models.PositiveIntegerField()
+
+    class Meta:
+        constraints = [models.UniqueConstraint(fields=["pool", "host"], name="one_share")]
+
+
+class GatewayLease(Vitals):
+    """The one process that serves the pools assigned to a gateway's name."""
+
+    url = models.CharField(max_length=500)
+    # The host and port of that process. Another with the same name stands by.
+    holder = models.CharField(max_length=300)
+
+
+class Beat(Vitals):
+    """A Celery beat, named for its host."""
+
+
+class TaskRun(models.Model):
+    """When a periodic task last began, by the database's clock."""
+
+    name = models.CharField(max_length=200, primary_key=True)
+    began_at = models.DateTimeField()
