@@ -1,7 +1,49 @@
+import dj_database_url
 import pytest
+from django.db import connection
 
 from tenants.access import Actor, Role
+from tests.postgresql import PostgreSQL
+from tests.redis import Redis
 from tests.stack import Stack
+
+
+def pytest_collection_modifyitems(config, items):
+    """A run on PostgreSQL leaves out the tests that never open this process's database."""
+
+    def uses_database(item):
+        fixtures = {"db", "transactional_db", "live_server"}
+        return item.get_closest_marker("django_db") or fixtures & set(item.fixturenames)
+
+    if connection.vendor == "postgresql":
+        config.hook.pytest_deselected(items=[item for item in items if not uses_database(item)])
+        items[:] = filter(uses_database, items)
+
+
+@pytest.fixture(scope="session")
+def postgresql(tmp_path_factory):
+    """Shared by the session: a test that stops a server starts one of its own."""
+    with PostgreSQL(tmp_path_factory.mktemp("postgresql")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def redis(tmp_path_factory):
+    with Redis(tmp_path_factory.mktemp("redis")) as server:
+        yield server
+
+
+@pytest.fixture(scope="session")
+def django_db_modify_db_settings(request):
+    if connection.vendor == "postgresql":
+        parts = dj_database_url.parse(request.getfixturevalue("postgresql").url)
+        connection.settings_dict.update({n: parts[n] for n in ("HOST", "PORT", "USER", "PASSWORD")})
+
+
+@pytest.fixture
+def servers(postgresql, redis):
+    """The settings that put a `Stack` on an empty PostgreSQL database and an empty Redis one."""
+    return {"DATABASE_URL": postgresql.create_database(), "REDIS_URL": redis.create_database()}
 
 
 @pytest.fixture

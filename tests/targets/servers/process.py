@@ -1,6 +1,7 @@
 """What the real servers of these tests share."""
 
 import os
+import shutil
 import subprocess
 from contextlib import suppress
 from pathlib import Path
@@ -24,6 +25,13 @@ def installed(name):
     return folder
 
 
+def debian_program(name, package, *folders):
+    """Its path. Without it a test skips, or fails in CI."""
+    if found := shutil.which(name, path=os.pathsep.join([os.environ["PATH"], *map(str, folders)])):
+        return found
+    return (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(f"Install {package}.")
+
+
 class Server:
     """A context manager. A subclass launches its processes in `start`."""
 
@@ -43,7 +51,7 @@ class Server:
     def __exit__(self, *error):
         self.kill()
 
-    def launch(self, *command, env=None):
+    def launch(self, *command, env=None, **account):
         with (self.folder / "output.log").open("a") as log:
             process = subprocess.Popen(
                 [str(word) for word in command],
@@ -52,6 +60,7 @@ class Server:
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
+                **account,
             )
         self.processes.append(process)
         return process
