@@ -4,7 +4,7 @@ import logging
 from typing import Any
 
 from django.core.exceptions import SuspiciousOperation
-from django.db import IntegrityError, OperationalError
+from django.db import IntegrityError, InterfaceError, OperationalError
 from django.http import Http404, HttpRequest, JsonResponse
 from django.urls import resolve
 from django.views.decorators.csrf import csrf_exempt
@@ -66,7 +66,7 @@ def _described(error: Exception) -> tuple[int, str, str]:
             return 400, "The request is malformed, or has too many parameters.", ""
         case IntegrityError():
             return 409, "Another request wrote the same thing at the same time.", ""
-        case OperationalError():
+        case OperationalError() | InterfaceError():
             return 503, "The database cannot be used at the moment.", ""
     return 500, "Batchwright failed. Its log has the cause.", ""
 

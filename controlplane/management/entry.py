@@ -9,6 +9,8 @@ from django.core.exceptions import ImproperlyConfigured
 from django.core.management import execute_from_command_line, get_commands, load_command_class
 
 from controlplane.home import demo_home
+from tenants.errors import Invalid
+from workers import logs
 
 
 def run(arguments: list[str]) -> None:
@@ -18,8 +20,9 @@ def run(arguments: list[str]) -> None:
     if arguments[:1] == ["demo"] and not os.environ.get("BATCHWRIGHT_HOME"):
         os.environ["BATCHWRIGHT_HOME"] = str(demo_home())
     try:
+        logs.configure(role=arguments[0] if arguments else "help")
         django.setup()
-    except ImproperlyConfigured as error:
+    except (ImproperlyConfigured, Invalid) as error:
         sys.exit(f"Error: {error}")
     if arguments in ([], ["help"], ["-h"], ["--help"]):
         print(_overview())

@@ -1,6 +1,5 @@
 """Create, edit and archive a tenant, and make and revoke its keys."""
 
-from django.conf import settings
 from django.contrib import messages
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404, redirect
@@ -14,6 +13,7 @@ from controlplane.pages.layout import show
 from tenants import actions
 from tenants.access import Role
 from tenants.models import InferenceKey, Tenant
+from workers.fleet.addresses import gateway_urls
 
 
 @page(Role.ADMIN)
@@ -94,5 +94,5 @@ def example_request(tenant: Tenant, key: str) -> str:
     pool = tenant.pools.filter(archived_at=None, target="managed").first()
     if pool is None:
         return ""
-    url = f"{settings.GATEWAY_URL}/v1/{tenant}/{pool}/infer"
+    url = f"{gateway_urls()[pool.gateway]}/v1/{tenant}/{pool}/infer"
     return f"""curl {url} -H "Authorization: Bearer {key}" -d '{{"input": "Hello"}}'"""

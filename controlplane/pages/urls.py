@@ -1,4 +1,3 @@
-from django.http import HttpRequest, JsonResponse
 from django.urls import include, path
 
 from controlplane.pages import (
@@ -19,18 +18,12 @@ from controlplane.pages import (
     what_if,
 )
 
-
-def healthz(request: HttpRequest) -> JsonResponse:
-    return JsonResponse({"status": "ok"})
-
-
 _OF_TENANT = {"find": slo_edits.of_tenant}
 
 # A form that creates lies outside `tenants/` and `pools/`, where "new" could be a slug.
 urlpatterns = [
     path("", include("controlplane.logins.urls")),
     path("", include("controlplane.pages.attach_urls")),
-    path("healthz", healthz, name="healthz"),
     path("", overview.overview, name="overview"),
     path("new/tenant/", tenant_edits.new, name="tenant-new"),
     path("tenants/<slug:slug>/", tenant.detail, name="tenant"),

@@ -9,5 +9,6 @@ from controlplane.settings.fleet import *  # noqa: F403
 from controlplane.settings.gateway import *  # noqa: F403
 from controlplane.settings.logins import *  # noqa: F403
 from controlplane.settings.pages import *  # noqa: F403
+from controlplane.settings.production import *  # noqa: F403
 from controlplane.settings.replicas import *  # noqa: F403
 from controlplane.settings.tasks import *  # noqa: F403

@@ -1,16 +1,10 @@
 """Where state lives, and the parts that Django loads."""
 
-from controlplane.home import kept_secret, open_home
+from controlplane.home import open_home
 from controlplane.settings.logins import LOGIN_APPS, LOGIN_MIDDLEWARE
-from controlplane.settings.variables import names, setting
 
 HOME = open_home()
-SECRET_KEY = setting("SECRET_KEY", "", str) or kept_secret(HOME / "secret-key")
 DEBUG = False
-ALLOWED_HOSTS = setting("ALLOWED_HOSTS", ["localhost", "127.0.0.1", "[::1]"], names)
-
-# What replicas and bulk jobs prove to a gateway.
-LINK_SECRET = setting("LINK_SECRET", "", str) or kept_secret(HOME / "link-secret")
 
 INSTALLED_APPS = [
     "controlplane",
@@ -30,6 +24,8 @@ INSTALLED_APPS = [
     *LOGIN_APPS,
 ]
 MIDDLEWARE = [
+    "controlplane.access_log.log_requests",
+    "controlplane.health.probes.answer_probes",
     "django.middleware.security.SecurityMiddleware",
     "whitenoise.middleware.WhiteNoiseMiddleware",
     "csp.middleware.CSPMiddleware",
@@ -40,6 +36,7 @@ MIDDLEWARE = [
     "django.contrib.messages.middleware.MessageMiddleware",
     "django.middleware.clickjacking.XFrameOptionsMiddleware",
     "django_htmx.middleware.HtmxMiddleware",
+    "controlplane.health.outage.OutageMiddleware",
     *LOGIN_MIDDLEWARE,
 ]
 ROOT_URLCONF = "controlplane.urls"
@@ -47,18 +44,5 @@ USE_TZ = True
 USE_I18N = False
 TIME_ZONE = "UTC"
 
-LOGGING = {
-    "version": 1,
-    "disable_existing_loggers": False,
-    "formatters": {"plain": {"format": "%(asctime)s %(levelname)s %(name)s: %(message)s"}},
-    "handlers": {"stderr": {"class": "logging.StreamHandler", "formatter": "plain"}},
-    "root": {"handlers": ["stderr"], "level": "WARNING"},
-    "loggers": {
-        # A 4xx is the caller's business, and a queue of pages is not a fault.
-        "django.request": {"level": "ERROR"},
-        "waitress": {"level": "WARNING"},
-        "celery": {"level": "WARNING"},
-        "waitress.queue": {"level": "ERROR"},
-        **{name: {"level": "INFO"} for name in ("controlplane", "tuning", "workers", "tenants")},
-    },
-}
+# `workers.logs` does it, the same way for replicas, which have no Django.
+LOGGING_CONFIG = None

@@ -1,8 +1,8 @@
-"""Months, retention and alerts."""
+"""Months and retention."""
 
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
-from controlplane.settings.variables import address, count, setting
+from controlplane.settings.variables import count, setting
 
 
 def _zone(name: str) -> ZoneInfo:
@@ -24,6 +24,3 @@ BILLING_ZONE = setting("TIME_ZONE", ZoneInfo("UTC"), _zone)
 KEEP_WINDOWS_H = setting("KEEP_WINDOWS_H", 48, count)
 KEEP_QUARTERS_D = setting("KEEP_QUARTERS_D", 35, _quarter_days)
 KEEP_MONTHS = setting("KEEP_MONTHS", 13, count)
-
-# Where people open the dashboard. With it, an alert's message links to its page.
-PUBLIC_URL = setting("PUBLIC_URL", "", address)

@@ -24,4 +24,18 @@ class Command(base.Command):
         settings.ALLOWED_HOSTS = [*settings.ALLOWED_HOSTS, *addresses.names_of(host)]
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: sys.exit())
-        waitress.serve(get_wsgi_application(), host=host, port=port, threads=8, ident="Batchwright")
+        application = get_wsgi_application()
+        waitress.serve(
+            application, host=host, port=port, threads=8, ident="Batchwright", **_proxy()
+        )
+
+
+def _proxy() -> dict[str, Any]:
+    """Waitress reads that proxy's headers, and drops anyone else's."""
+    if not settings.TRUSTED_PROXY:
+        return {}
+    return {
+        "trusted_proxy": settings.TRUSTED_PROXY,
+        "trusted_proxy_count": settings.PROXY_HOPS,
+        "trusted_proxy_headers": "x-forwarded-for x-forwarded-proto",
+    }
