@@ -49,7 +49,7 @@ def cluster(tmp_path_factory):
 class Namespace:
     def __init__(self, cluster, secrets_folder):
         self.cluster, self.name = cluster, f"test-{uuid.uuid4().hex[:8]}"
-        page = (ROOT / "docs/targets/kubernetes.md").read_text()
+        page = (ROOT / "docs/targets.md").read_text()
         rbac = re.search(r"```yaml\n(apiVersion: v1\nkind: ServiceAccount.*?)```", page, re.DOTALL)[
             1
         ]

@@ -1,4 +1,4 @@
-"""Needs only torch, transformers and pytest: see docs/models.md."""
+"""Needs only torch, transformers and pytest: see docs/serving.md."""
 
 import numpy as np
 import pytest
