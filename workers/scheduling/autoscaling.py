@@ -46,6 +46,7 @@ class Autoscaler:
 
     def __init__(self, replicas: int) -> None:
         self.wanted = replicas
+        self.needed = replicas  # Before the cooldown and the minimum, which an HPA applies itself.
         self.held_by_cost_cap = False
         self._arrived: deque[tuple[float, int]] = deque()  # Times, and the arrivals up to each.
         self._needs: deque[tuple[float, int]] = deque()  # Recent highs of the need, falling.
@@ -61,7 +62,8 @@ class Autoscaler:
         keep = 0 if is_twins_count else min(self.wanted, ceil(need / _SCALE_DOWN_MARGIN))
         affordable = demand.affordable_replicas
         most = knobs.max_replicas if affordable is None else min(knobs.max_replicas, affordable)
-        wanted = self._highest_need(now_s, min(max(rise_to, keep), most), knobs.scale_cooldown_s)
+        self.needed = min(max(rise_to, keep), most)
+        wanted = self._highest_need(now_s, self.needed, knobs.scale_cooldown_s)
         if now_s - self._raised_at_s < demand.start_up_s:
             wanted = max(wanted, self.wanted)  # Nothing is stopped before it could serve.
         wanted = min(wanted, most)
