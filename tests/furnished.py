@@ -76,6 +76,7 @@ def _furnish(url):
     create_key(globex, name="globex", **by)
     alert = {"kind": "cap", "severity": "warning", "path": "/", "seen_at": now, "fired_at": now}
     Alert.objects.create(key="globex", tenant=globex, title="globex is at its cap", **alert)
+    Host.objects.create(name="gpu-2", heartbeat_at=now - timedelta(minutes=5))
     colleague, _ = create_login("globex-admin", "viewer", **by)
     return {
         "tenants": "acme",

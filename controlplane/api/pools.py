@@ -42,6 +42,12 @@ class PoolSerializer(serializers.Serializer):
     tenants = serializers.ListField(child=Slug())
     usd_per_device_hour = Usd(required=False, allow_null=True)
     model = serializers.DictField(required=False, help_text="`runtime`, and that runtime's fields.")
+    gateway = Slug(required=False, help_text="The name of the gateway that serves a managed pool.")
+    scaler = serializers.ChoiceField(
+        Pool.Scaler.values,
+        required=False,
+        help_text="`external` leaves starting its replicas to something else, such as an HPA.",
+    )
     attach = serializers.DictField(
         required=False, help_text="In place of `model`, for an attached pool. Shown to admins only."
     )

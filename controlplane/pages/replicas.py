@@ -4,12 +4,11 @@ from dataclasses import dataclass
 from datetime import timedelta
 
 from django.db.models import Q
-from django.utils import timezone
 
+from workers.fleet.vitals import database_now
 from workers.models import Pool, Replica
 
 _FAILURES_SHOWN_FOR = timedelta(minutes=15)
-_HEARTBEAT_LOST = timedelta(seconds=30)
 
 
 @dataclass(frozen=True)
@@ -37,14 +36,14 @@ class Replicas:
 
 
 def replicas_of(pool: Pool) -> Replicas:
-    now = timezone.now()
+    now = database_now()
     failed = Q(state=Replica.State.FAILED, ended_at__gte=now - _FAILURES_SHOWN_FOR)
     rows = pool.replicas.filter(Q(ended_at=None) | failed).select_related("host").order_by("id")
     replicas = Replicas([], [], [])
     for one in rows:
         if one.state == Replica.State.FAILED:
             replicas.failures.insert(0, one)
-        elif now - one.host.heartbeat_at > _HEARTBEAT_LOST:
+        elif not one.host.is_up(now):
             replicas.silent.append(one)
         else:
             replicas.running.append(one)

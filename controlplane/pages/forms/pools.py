@@ -15,6 +15,7 @@ from workers.scheduling.knobs import POLICIES, Knobs
 _MOST_CHECKBOXES = 60
 _MODEL = {"transformers": ("name", "task"), "python": ("entrypoint", "example_input")}
 _MODEL_FIELDS = ("runtime", *_MODEL["transformers"], *_MODEL["python"])
+_SERVING = ("gateway", "scaler")
 _KNOBS = (
     "max_batch",
     "batch_timeout_ms",
@@ -37,7 +38,12 @@ class _SlugsField(forms.CharField):
 class PoolForm(ActionForm):
     """A running pool's knobs are not here: each is moved by a change."""
 
-    sections = {"runtime": "Model", "max_batch": "Knobs to start with", "mode": "Tuning"}
+    sections = {
+        "runtime": "Model",
+        "gateway": "Where it runs",
+        "max_batch": "Knobs to start with",
+        "mode": "Tuning",
+    }
 
     slug = forms.CharField(help_text="Part of its address at the gateway, such as embed.")
     usd_per_device_hour = forms.DecimalField(
@@ -56,6 +62,12 @@ class PoolForm(ActionForm):
     task = forms.ChoiceField(choices=choices(TASKS), required=False)
     entrypoint = forms.CharField(required=False, help_text="Such as mymodel:Model.")
     example_input = ValueField(required=False, help_text="JSON or text to profile with.")
+
+    gateway = forms.CharField(help_text="The name of the gateway that serves it.")
+    scaler = forms.ChoiceField(
+        choices=choices(Pool.Scaler.values),
+        help_text="external leaves starting its replicas to something else, such as an HPA.",
+    )
 
     max_batch = forms.IntegerField()
     batch_timeout_ms = forms.FloatField(label="Batch timeout (ms)")
@@ -84,7 +96,7 @@ class PoolForm(ActionForm):
         self.fields["slug"].disabled = pool is not None
         for name in (
             *(_KNOBS if pool else ()),
-            *(_MODEL_FIELDS if pool and not pool.is_managed else ()),
+            *((*_MODEL_FIELDS, *_SERVING) if pool and not pool.is_managed else ()),
         ):
             del self.fields[name]
         slugs = Tenant.objects.filter(archived_at=None).values_list("slug", flat=True)
@@ -96,6 +108,8 @@ class PoolForm(ActionForm):
     def declared(self) -> dict[str, Any]:
         fields = self.take("slug", "tenants", "usd_per_device_hour")
         fields["tuning"] = self.take(*TUNING_FIELDS)
+        if "gateway" in self.fields:
+            fields |= self.take(*_SERVING)
         if "max_batch" in self.fields:
             fields["knobs"] = self.take(*_KNOBS)
         if "runtime" in self.fields and {*self.changed_data} & {*_MODEL_FIELDS}:
@@ -117,7 +131,8 @@ class ProposalForm(ActionForm):
 
 def _initial(pool: Pool | None) -> dict[str, Any]:
     if pool is None:
-        return Knobs().to_json() | tuning_fields(Pool())
+        new = Pool()
+        return Knobs().to_json() | tuning_fields(new) | {n: getattr(new, n) for n in _SERVING}
     known = declared_pool(pool)
     model = {"task": TASKS[0]} | pool.model
     if "example_input" in model:

@@ -13,8 +13,8 @@ from controlplane.pages.layout import paged, show
 from controlplane.pages.settings.tabs import settings_form, tabs
 from tenants.access import Role
 from workers.billing import actions
-from workers.billing.prices import device_prices, prices_of, set_always_paid, set_device_price
-from workers.models import EngineerHours, Host, Pool, Price, StoredProfile
+from workers.billing.prices import device_prices, prices_of, set_device_price
+from workers.models import EngineerHours, Pool, Price, StoredProfile
 
 
 @page(Role.VIEWER)
@@ -27,7 +27,6 @@ def prices(request: HttpRequest) -> HttpResponse:
     context = {
         "device_types": [(name, by_type.get(name)) for name in sorted({*by_type, *profiled})],
         "pools": [(pool, by_pool.get(pool.pk)) for pool in pools],
-        "hosts": Host.objects.order_by("name"),
         "rows": paged(request, Price.objects.select_related("pool").reverse()),
         "now": timezone.now(),
     }
@@ -52,17 +51,6 @@ def new_price(request: HttpRequest) -> HttpResponse:
         title="Price a device type",
         intro=intro,
         back=back,
-    )
-
-
-@button(Role.ADMIN)
-def always_paid(request: HttpRequest, number: int) -> HttpResponse:
-    host, paid = get_object_or_404(Host, pk=number), request.POST.get("always_paid") == "true"
-    return act(
-        request,
-        lambda: set_always_paid(host, paid, by=actor_of(request)),
-        "Saved.",
-        reverse("prices"),
     )
 
 

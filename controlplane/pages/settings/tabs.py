@@ -13,6 +13,7 @@ from tenants.access import Role
 _TABS = (
     ("People", "people", Role.ADMIN),
     ("Tokens", "tokens", Role.TENANT),
+    ("Hosts", "hosts", Role.VIEWER),
     ("Prices", "prices", Role.VIEWER),
     ("Caps and costs", "caps", Role.VIEWER),
     ("Engineer hours", "hours", Role.VIEWER),

@@ -1,7 +1,16 @@
 from django.urls import path
 
 from controlplane.pages import slo_edits
-from controlplane.pages.settings import audit, billing, classes, destinations, people, tabs, tuning
+from controlplane.pages.settings import (
+    audit,
+    billing,
+    classes,
+    destinations,
+    hosts,
+    people,
+    tabs,
+    tuning,
+)
 
 _OF_CLASS = {"find": slo_edits.of_class}
 
@@ -16,7 +25,10 @@ urlpatterns = [
     path("tokens/<int:number>/revoke/", people.revoke_token, name="token-revoke"),
     path("prices/", billing.prices, name="prices"),
     path("prices/new/", billing.new_price, name="price-new"),
-    path("hosts/<int:number>/paid/", billing.always_paid, name="host-paid"),
+    path("hosts/", hosts.listing, name="hosts"),
+    path("hosts/retire/", hosts.retire, name="host-retire"),
+    path("hosts/<int:number>/drain/", hosts.drain, name="host-drain"),
+    path("hosts/<int:number>/paid/", hosts.always_paid, name="host-paid"),
     path("caps/", billing.caps, name="caps"),
     path("hours/", billing.hours, name="hours"),
     path("hours/new/", billing.log_hours, name="hours-new"),

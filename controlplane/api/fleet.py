@@ -1,0 +1,112 @@
+"""Hosts, gateways and beats."""
+
+from drf_spectacular.utils import extend_schema
+from rest_framework import serializers
+from rest_framework.decorators import action
+from rest_framework.request import Request
+from rest_framework.response import Response
+
+from controlplane import fleet
+from controlplane.api.base import Input, Routes
+from controlplane.api.fields import Moment, Switch, Text
+from tenants.access import Role
+from workers.billing.prices import set_always_paid
+from workers.fleet import actions
+from workers.models import Host
+
+
+class MemberSerializer(serializers.Serializer):
+    """What a process last said of itself and its machine."""
+
+    name = serializers.CharField()
+    state = serializers.ChoiceField([state.value for state in fleet.State])
+    heartbeat_at = Moment(allow_null=True)
+    clock_ahead_s = serializers.FloatField(allow_null=True, help_text="Of the database's clock.")
+    disk_free_mib = serializers.FloatField(allow_null=True)
+
+
+class HostSerializer(MemberSerializer):
+    """A machine whose worker runs replicas, or a pod that runs one."""
+
+    id = serializers.IntegerField()
+    devices = serializers.ListField(child=serializers.DictField())
+    replicas = serializers.DictField(child=serializers.IntegerField(), help_text="By pool.")
+    drained = serializers.BooleanField()
+    always_paid = serializers.BooleanField()
+    pool = serializers.CharField(allow_null=True, help_text="Set for an external scaler's pod.")
+
+
+class HostEditSerializer(Input):
+    always_paid = Switch(help_text="Freeing its devices is spare capacity, and not a saving.")
+
+
+class RetireSerializer(Input):
+    name = Text(max_length=200)
+
+
+class GatewaySerializer(MemberSerializer):
+    """A gateway that has run, or that a pool is assigned to."""
+
+    url = serializers.CharField(allow_null=True)
+    pools = serializers.ListField(child=serializers.CharField())
+
+
+class HostRoutes(Routes):
+    """Hosts. A pod is listed until 15 minutes after it ends."""
+
+    queryset = Host.objects.all()
+    serializer_class = HostSerializer
+
+    def list(self, request: Request) -> Response:
+        return self.show_page(fleet.hosts())
+
+    def retrieve(self, request: Request, pk: str) -> Response:
+        return self.show(fleet.host_row(self.get_object()))
+
+    @extend_schema(request=HostEditSerializer)
+    def partial_update(self, request: Request, pk: str) -> Response:
+        host = self.get_object()
+        if given := self.body(HostEditSerializer):
+            set_always_paid(host, given["always_paid"], by=self.actor)
+        return self.retrieve(request, pk)
+
+    @extend_schema(request=None)
+    @action(["post"], detail=True, writes=Role.OPERATOR)
+    def drain(self, request: Request, pk: str) -> Response:
+        """Move its replicas to other hosts. Its `state` is `drained` once they have left."""
+        actions.set_drained(self.get_object(), True, by=self.actor)
+        return self.retrieve(request, pk)
+
+    @extend_schema(request=None)
+    @action(["post"], detail=True, writes=Role.OPERATOR)
+    def undrain(self, request: Request, pk: str) -> Response:
+        """Let it take replicas again."""
+        actions.set_drained(self.get_object(), False, by=self.actor)
+        return self.retrieve(request, pk)
+
+    @extend_schema(request=RetireSerializer, responses={204: None})
+    @action(["post"], detail=False, writes=Role.OPERATOR)
+    def retire(self, request: Request) -> Response:
+        """Stop waiting for the lost host, gateway or beat of this name, which ends its alert."""
+        actions.retire(self.body(RetireSerializer)["name"], by=self.actor)
+        return Response(status=204)
+
+
+class GatewayRoutes(Routes):
+    """Gateways."""
+
+    serializer_class = GatewaySerializer
+    filter_backends = []
+
+    def list(self, request: Request) -> Response:
+        return self.show_page(fleet.gateways())
+
+
+class BeatRoutes(Routes):
+    """The beats that run, or are lost."""
+
+    serializer_class = MemberSerializer
+    filter_backends = []
+
+    def list(self, request: Request) -> Response:
+        return self.show_page(fleet.beats())

@@ -1,0 +1,145 @@
+"""Hosts, gateways and beats as the page, the API and `batchwright hosts` show them."""
+
+from collections import Counter, defaultdict
+from dataclasses import dataclass
+from datetime import datetime, timedelta
+from enum import StrEnum
+from typing import Any
+
+from django.db.models import Count, Q, QuerySet
+
+from controlplane.templatetags.figures import NO_DATA, number
+from workers.fleet.vitals import database_now
+from workers.models import Beat, GatewayLease, Host, Pool, Replica
+from workers.models.fleet import Vitals
+
+# Pods come and go under new names, so one that has ended is soon of no interest.
+_PODS_SHOWN_FOR = timedelta(minutes=15)
+
+
+class State(StrEnum):
+    UP = "up"
+    DRAINING = "draining"
+    DRAINED = "drained"
+    LOST = "lost"
+    STOPPED = "stopped"
+    # A pool is assigned to this gateway, and none of that name has ever run.
+    MISSING = "missing"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Member:
+    name: str
+    state: State
+    heartbeat_at: datetime | None = None
+    clock_ahead_s: float | None = None
+    disk_free_mib: float | None = None
+
+    @property
+    def is_running(self) -> bool:
+        return self.state in (State.UP, State.DRAINING, State.DRAINED)
+
+    @property
+    def clock(self) -> str:
+        if not self.is_running or self.clock_ahead_s is None:
+            return NO_DATA
+        if not (ahead_s := round(self.clock_ahead_s, 1)):
+            return "in step"
+        return f"{number(abs(ahead_s))} s {'ahead' if ahead_s > 0 else 'behind'}"
+
+    @property
+    def disk(self) -> str:
+        if not self.is_running or self.disk_free_mib is None:
+            return NO_DATA
+        return f"{number(self.disk_free_mib / 1024)} GiB"
+
+
+@dataclass(frozen=True, kw_only=True)
+class HostRow(Member):
+    id: int
+    devices: list[dict[str, Any]]
+    replicas: dict[str, int]
+    drained: bool
+    always_paid: bool
+    pool: str | None
+
+    @property
+    def replicas_by_pool(self) -> list[tuple[str, int]]:
+        """In a template, `replicas.items` would be the count of a pool called "items"."""
+        return list(self.replicas.items())
+
+    @property
+    def device_counts(self) -> str:
+        """Such as "4 x NVIDIA L4"."""
+        counts = Counter(device["device_type"] for device in self.devices)
+        return ", ".join(kind if n == 1 else f"{n} x {kind}" for kind, n in counts.items())
+
+
+@dataclass(frozen=True, kw_only=True)
+class GatewayRow(Member):
+    url: str | None = None
+    pools: list[str]
+
+
+def hosts() -> list[HostRow]:
+    """Every machine, and the pods that run or have just ended."""
+    now = database_now()
+    return _rows(Host.objects.filter(Q(pool=None) | Q(heartbeat_at__gt=now - _PODS_SHOWN_FOR)), now)
+
+
+def host_row(host: Host) -> HostRow:
+    return _rows(Host.objects.filter(pk=host.pk), database_now())[0]
+
+
+def gateways() -> list[GatewayRow]:
+    now, pools = database_now(), defaultdict(list)
+    for pool in Pool.objects.filter(archived_at=None, target="managed").only("slug", "gateway"):
+        pools[pool.gateway].append(pool.slug)
+    rows = [
+        GatewayRow(**_vitals(lease, now), url=lease.url, pools=pools.pop(lease.name, []))
+        for lease in GatewayLease.objects.all()
+    ]
+    rows += [GatewayRow(name=name, state=State.MISSING, pools=its) for name, its in pools.items()]
+    return sorted(rows, key=lambda row: row.name)
+
+
+def beats() -> list[Member]:
+    """Not those that were stopped, since a pod's name changes with each release."""
+    now, running = database_now(), Beat.objects.filter(has_stopped=False)
+    return [Member(**_vitals(beat, now)) for beat in running.order_by("name")]
+
+
+def _rows(selected: QuerySet[Host], now: datetime) -> list[HostRow]:
+    running = Replica.objects.filter(host__in=selected, ended_at=None).order_by("pool__slug")
+    replicas: dict[int, dict[str, int]] = defaultdict(dict)
+    for host_id, slug, count in running.values_list("host", "pool__slug").annotate(Count("pk")):
+        replicas[host_id][slug] = count
+    return [
+        _row(host, replicas[host.pk], now)
+        for host in selected.select_related("pool").order_by("name")
+    ]
+
+
+def _row(host: Host, replicas: dict[str, int], now: datetime) -> HostRow:
+    vitals, is_up = _vitals(host, now), host.is_up(now)
+    if is_up and host.is_drained:
+        vitals["state"] = State.DRAINING if replicas else State.DRAINED
+    return HostRow(
+        **vitals,
+        id=host.pk,
+        devices=host.devices,
+        replicas=replicas if is_up else {},
+        drained=host.is_drained,
+        always_paid=host.always_paid,
+        pool=host.pool.slug if host.pool else None,
+    )
+
+
+def _vitals(one: Vitals, now: datetime) -> dict[str, Any]:
+    return {
+        "name": one.name,
+        "state": State.UP if one.is_up(now) else State.LOST if one.is_lost(now) else State.STOPPED,
+        "heartbeat_at": one.heartbeat_at,
+        "clock_ahead_s": one.clock_ahead_s,
+        "disk_free_mib": one.disk_free_mib,
+    }

@@ -1,0 +1,77 @@
+"""Hosts, gateways and beats, and the buttons that act on them."""
+
+from collections import Counter, defaultdict
+
+from django.http import HttpRequest, HttpResponse
+from django.shortcuts import get_object_or_404
+from django.urls import reverse
+
+from controlplane import fleet
+from controlplane.fleet import State
+from controlplane.pages.access import act, actor_of, button, page
+from controlplane.pages.layout import Answer, counted, paged, show
+from controlplane.pages.settings.tabs import tabs
+from tenants.access import Role
+from workers.billing.prices import set_always_paid
+from workers.fleet import actions
+from workers.models import Host
+
+_WORST_FIRST = (State.LOST, State.DRAINING, State.DRAINED, State.UP, State.STOPPED)
+
+
+@page(Role.VIEWER)
+def listing(request: HttpRequest) -> HttpResponse:
+    hosts, gateways, found = fleet.hosts(), fleet.gateways(), _troubles()
+    machines = [host for host in hosts if not host.pool]
+    pods: dict[str, Counter[str]] = defaultdict(Counter)
+    for host in hosts:
+        if host.pool:
+            pods[host.pool][host.state] += 1
+    context = {
+        "answer": _answer(found, hosts, gateways),
+        "troubles": found[1:],
+        "rows": paged(request, sorted(machines, key=lambda host: _WORST_FIRST.index(host.state))),
+        "pods": [(pool, states.most_common()) for pool, states in sorted(pods.items())],
+        "gateways": gateways,
+        "beats": fleet.beats(),
+        "refresh_s": 5,
+    }
+    return show(request, "settings/hosts", tabs(request) | context)
+
+
+@button(Role.OPERATOR)
+def drain(request: HttpRequest, number: int) -> HttpResponse:
+    host, drained = get_object_or_404(Host, pk=number), request.POST.get("drained") == "true"
+    return act(
+        request,
+        lambda: actions.set_drained(host, drained, by=actor_of(request)),
+        f"The replicas of {host} move to other hosts." if drained else f"{host} takes replicas.",
+        reverse("hosts"),
+    )
+
+
+@button(Role.OPERATOR)
+def retire(request: HttpRequest) -> HttpResponse:
+    name, by = request.POST.get("name", "").replace("\0", ""), actor_of(request)
+    return act(request, lambda: actions.retire(name, by=by), f"Retired {name}.", reverse("hosts"))
+
+
+@button(Role.ADMIN)
+def always_paid(request: HttpRequest, number: int) -> HttpResponse:
+    host, paid = get_object_or_404(Host, pk=number), request.POST.get("always_paid") == "true"
+    by = actor_of(request)
+    return act(request, lambda: set_always_paid(host, paid, by=by), "Saved.", reverse("hosts"))
+
+
+def _troubles() -> list:
+    return []
+
+
+def _answer(found: list, hosts: list[fleet.HostRow], gateways: list[fleet.GatewayRow]) -> Answer:
+    if found:
+        worst = found[0]
+        return Answer("bad" if worst.is_critical else "warn", f"{worst.title}.", worst.cure)
+    up = sum(host.is_running for host in hosts)
+    serving = sum(gateway.state == State.UP for gateway in gateways)
+    counts = f"{counted(up, 'host')} and {counted(serving, 'gateway')} are up."
+    return Answer("good", f"Yes. {counts}") if up and serving else Answer("quiet", counts)
