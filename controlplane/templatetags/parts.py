@@ -17,10 +17,13 @@ from tuning.models import Change
 register = template.Library()
 
 _TONES = {
-    "good": ("kept", "ready", "done", "active", "ended", "sent"),
-    "bad": ("failed", "firing"),
-    "warn": ("inconclusive", "rolling_back", "rolled_back", "paused"),
-    "info": ("proposed", "applying", "observing", "loading", "profiling", "waiting", "running"),
+    "good": ("kept", "ready", "done", "active", "ended", "sent", "up"),
+    "bad": ("failed", "firing", "lost", "missing"),
+    "warn": ("inconclusive", "rolling_back", "rolled_back", "paused", "drained"),
+    "info": (
+        *("proposed", "applying", "observing"),
+        *("loading", "profiling", "draining", "waiting", "running"),
+    ),
 }
 _TONE_OF = {state: tone for tone, states in _TONES.items() for state in states}
 
