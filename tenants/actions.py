@@ -4,13 +4,13 @@ from collections.abc import Mapping
 from datetime import datetime
 from typing import Any
 
-from django.db import transaction
 from django.utils import timezone
 
 from tenants import audit, credentials
 from tenants import fields as check
 from tenants.access import Actor, Role
 from tenants.errors import Conflict, Invalid, unknown
+from tenants.locks import editing
 from tenants.models import InferenceKey, Tenant
 
 _SLO = {"latency_ms": check.number(0.001, 86_400_000), "percentile": check.number(1, 99.999)}
@@ -54,7 +54,7 @@ def tenant_fields(tenant: Tenant) -> dict[str, Any]:
     }
 
 
-@transaction.atomic
+@editing()
 def create_tenant(fields: Mapping[str, Any], *, by: Actor) -> Tenant:
     by.require(Role.ADMIN)
     given = check.checked(fields, _FIELDS, required=("slug", "slo"))
@@ -70,11 +70,11 @@ def create_tenant(fields: Mapping[str, Any], *, by: Actor) -> Tenant:
     return tenant
 
 
-@transaction.atomic
+@editing()
 def update_tenant(tenant: Tenant, fields: Mapping[str, Any], *, by: Actor) -> Tenant:
     """Omitted fields stay."""
     by.require(Role.ADMIN)
-    _lock(tenant)
+    tenant.refresh_from_db()
     _refuse_archived(tenant)
     given = check.checked(fields, _FIELDS)
     if given.get("slug", tenant.slug) != tenant.slug:
@@ -87,11 +87,11 @@ def update_tenant(tenant: Tenant, fields: Mapping[str, Any], *, by: Actor) -> Te
     return tenant
 
 
-@transaction.atomic
+@editing()
 def archive_tenant(tenant: Tenant, *, by: Actor) -> None:
     """It leaves its pools and its keys are revoked. Its bills stay."""
     by.require(Role.ADMIN)
-    _lock(tenant)
+    tenant.refresh_from_db()
     if tenant.archived_at:
         return
     for key in tenant.keys.filter(revoked_at=None):
@@ -103,24 +103,24 @@ def archive_tenant(tenant: Tenant, *, by: Actor) -> None:
     audit.record(by, "tenant.archived", f"tenant:{tenant.slug}", pools=pools)
 
 
-@transaction.atomic
+@editing()
 def restore_tenant(tenant: Tenant, *, by: Actor) -> None:
     """Undo the archiving. The tenant needs pools and keys again."""
     by.require(Role.ADMIN)
-    _lock(tenant)
+    tenant.refresh_from_db()
     if tenant.archived_at:
         tenant.archived_at = None
         tenant.save(update_fields=["archived_at"])
         audit.record(by, "tenant.restored", f"tenant:{tenant.slug}")
 
 
-@transaction.atomic
+@editing()
 def create_key(
     tenant: Tenant, *, by: Actor, name: str = "", expires_at: datetime | None = None
 ) -> tuple[InferenceKey, str]:
     """The key and its secret, which is not stored and cannot be shown again."""
     by.require(Role.ADMIN)
-    _lock(tenant)
+    tenant.refresh_from_db()
     _refuse_archived(tenant)
     secret, stored = credentials.issue("bwk", name, expires_at, timezone.now())
     key = InferenceKey.objects.create(tenant=tenant, **stored)
@@ -128,7 +128,7 @@ def create_key(
     return key, secret
 
 
-@transaction.atomic
+@editing()
 def revoke_key(key: InferenceKey, *, by: Actor) -> None:
     by.require(Role.ADMIN)
     if InferenceKey.objects.filter(pk=key.pk, revoked_at=None).update(revoked_at=timezone.now()):
@@ -141,10 +141,6 @@ def _set(tenant: Tenant, given: dict[str, Any]) -> None:
     for name, value in (given | slo).items():
         setattr(tenant, name, value)
     tenant.name = tenant.name or tenant.slug
-
-
-def _lock(tenant: Tenant) -> None:
-    tenant.refresh_from_db(from_queryset=Tenant.objects.select_for_update())
 
 
 def _refuse_archived(tenant: Tenant) -> None:

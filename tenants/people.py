@@ -18,6 +18,7 @@ from tenants import fields as check
 from tenants.access import CONSOLE, Actor, Role
 from tenants.actions import tenant_named
 from tenants.errors import Conflict, Forbidden, Invalid, unknown
+from tenants.locks import editing
 from tenants.models import Tenant, Token, User
 from tenants.models.people import lower_role
 
@@ -36,7 +37,7 @@ def user_named(name: str) -> User:
     return user
 
 
-@transaction.atomic
+@editing()
 def set_login(name: str, role: str, *, by: Actor, tenant: str | None = None) -> str:
     """Create a login, or give an existing one this role. Returns its new password."""
     by.require(Role.ADMIN)
@@ -49,14 +50,14 @@ def set_login(name: str, role: str, *, by: Actor, tenant: str | None = None) -> 
     return reset_password(user, by=by)
 
 
-@transaction.atomic
+@editing()
 def create_login(name: str, role: str, *, by: Actor, tenant: str | None = None) -> tuple[User, str]:
     """The user and a random password. `tenant` is a slug, and goes with the tenant role alone."""
     user = create_user(name, role, by=by, tenant=tenant)
     return user, _new_password(user)
 
 
-@transaction.atomic
+@editing()
 def create_user(name: str, role: str, *, by: Actor, tenant: str | None = None) -> User:
     """A user with no password: one who logs in through OIDC, or only owns tokens."""
     by.require(Role.ADMIN)
@@ -69,7 +70,7 @@ def create_user(name: str, role: str, *, by: Actor, tenant: str | None = None) -
     return user
 
 
-@transaction.atomic
+@editing()
 def script_user(role: str, tenant: str | None, *, by: Actor) -> User:
     """The owner of tokens that belong to no person, made on first use."""
     check.checked({"role": role, "tenant": tenant}, _FIELDS)
@@ -79,11 +80,11 @@ def script_user(role: str, tenant: str | None, *, by: Actor) -> User:
     )
 
 
-@transaction.atomic
+@editing()
 def update_user(user: User, fields: Mapping[str, Any], *, by: Actor) -> User:
     """Set `role`, `tenant` or `is_active`. A user who is deactivated loses every token."""
     by.require(Role.ADMIN)
-    admins = list(User.objects.select_for_update().filter(role=Role.ADMIN, is_active=True))
+    admins = list(User.objects.filter(role=Role.ADMIN, is_active=True))
     user.refresh_from_db()
     before = _fields_of(user)
     _write(user, fields)
@@ -98,7 +99,7 @@ def update_user(user: User, fields: Mapping[str, Any], *, by: Actor) -> User:
     return user
 
 
-@transaction.atomic
+@editing()
 def reset_password(user: User, *, by: Actor) -> str:
     """A new random password. The user's sessions end, and so does a lockout."""
     by.require(Role.ADMIN)
@@ -121,7 +122,7 @@ def change_password(user: User, old_password: str, new_password: str) -> None:
     audit.record(user.actor, "user.password_changed", f"user:{user.username}")
 
 
-@transaction.atomic
+@editing()
 def create_token(
     owner: User,
     role: str | None = None,
@@ -131,6 +132,7 @@ def create_token(
     expires_at: datetime | None = None,
 ) -> tuple[Token, str]:
     """The token and its secret, which is not stored. People make their own; an admin, anyone's."""
+    owner.refresh_from_db()
     if owner.username != by.name:
         by.require(Role.ADMIN)
     wanted = Role(check.checked_field("role", role or lower_role(owner.role, by.role), _ROLE))
@@ -147,7 +149,7 @@ def create_token(
     return token, secret
 
 
-@transaction.atomic
+@editing()
 def revoke_token(token: Token, *, by: Actor) -> None:
     if token.owner.username != by.name or not by.may(token.actor.role):
         by.require(Role.ADMIN)
@@ -164,9 +166,11 @@ def live_token(secret: str) -> Token | None:
 
 
 def _checked_name(name: Any) -> str:
-    if not isinstance(name, str) or not re.fullmatch(USERNAME, name):
+    # Normalising can lengthen it.
+    normal = User.normalize_username(name) if isinstance(name, str) else ""
+    if not normal or len(normal) > 150 or not re.fullmatch(USERNAME, name):
         raise Invalid("A user's name is up to 150 letters, digits and . @ + - _", "username")
-    return User.normalize_username(name)
+    return normal
 
 
 def _write(user: User, fields: Mapping[str, Any]) -> None:

@@ -8,10 +8,10 @@ from datetime import timedelta
 from functools import partial
 from typing import Any
 
-from django.db import transaction
 from django.utils import timezone
 
 from tenants.access import TUNER
+from tenants.locks import editing
 from tuning.models import Change
 from tuning.states import State
 from tuning.targets import leases
@@ -29,7 +29,7 @@ BY_HAND_PAUSE_S = 5.0
 def expire_if_stale(change: Change) -> None:
     change.refresh_from_db()
     if _why_stale(change):
-        with transaction.atomic():
+        with editing():
             lock(change)
             if reason := _why_stale(change):
                 move(change, State.EXPIRED, by=TUNER, reason=reason)
@@ -50,11 +50,19 @@ def advance(change: Change) -> None:
     if state not in _WRITING:
         return
     if change.pool.is_managed:
-        _finish(change, state, _step(change))
+        _advance_managed(change)
         return
     by_hand = change.writes.filter(state=state, by_hand=True).exists()
     work = partial(_advance_attached, change.pk, state)
     leases.run_alone(f"pool {change.pool.slug}", work, BY_HAND_PAUSE_S if by_hand else PAUSE_S)
+
+
+@editing()
+def _advance_managed(change: Change) -> None:
+    """In one transaction: a step that gives up puts the old value back, and must say so with it."""
+    lock(change)
+    if change.state in _WRITING:
+        _finish(change, change.state, _step(change))
 
 
 def _advance_attached(number: int, state: str) -> None:
@@ -98,7 +106,7 @@ def _write(change: Change) -> None:
 def _finish(change: Change, state: str, outcome: Live | TargetError | None) -> None:
     if outcome is None:
         return
-    with transaction.atomic():
+    with editing():
         lock(change)
         if change.state != state:
             return

@@ -3,10 +3,9 @@
 from collections.abc import Mapping
 from typing import Any
 
-from django.db import transaction
-
 from tenants.access import TUNER, Actor, Role
 from tenants.errors import Conflict, Forbidden, Invalid, Refusal, unknown
+from tenants.locks import editing
 from tuning import applying, wording
 from tuning.controls import cooldown_left_s
 from tuning.engine.summaries import action
@@ -20,7 +19,7 @@ MAX_REASON_LENGTH = 1000
 _READ_ONLY = "This pool is in advise mode, which never writes a knob."
 
 
-@transaction.atomic
+@editing()
 def propose(
     pool: Pool,
     knob: str,
@@ -35,7 +34,7 @@ def propose(
     `after` makes it the next of a series. `details` are further fields, such as its prediction.
     """
     by.require(Role.ADMIN if knob == "model" else Role.OPERATOR)
-    pool = Pool.objects.select_for_update().get(pk=pool.pk)
+    pool = Pool.objects.get(pk=pool.pk)
     if pool.archived_at:
         raise Invalid(f'Pool "{pool}" is archived.', "pool")
     target = target_of(pool)
@@ -70,7 +69,7 @@ def approve(change: Change, *, by: Actor, waive: str = "") -> None:
     if len(waive) > MAX_REASON_LENGTH:
         raise Invalid(f"The reason is over {MAX_REASON_LENGTH:,} characters.", "waive")
     applying.expire_if_stale(change)  # In its own transaction: it holds though approval is refused.
-    with transaction.atomic():
+    with editing():
         lock(change)
         _check_approval(change, by, waived=bool(waive))
         if waive:
@@ -80,14 +79,14 @@ def approve(change: Change, *, by: Actor, waive: str = "") -> None:
         applying.write_now_if_instant(change)
 
 
-@transaction.atomic
+@editing()
 def reject(change: Change, *, by: Actor) -> None:
     by.require(Role.OPERATOR)
     lock(change)
     move(change, State.REJECTED, by=by, reason=f"{by.name} rejected it.")
 
 
-@transaction.atomic
+@editing()
 def revert(change: Change, *, by: Actor, reason: str = "") -> None:
     """Put the old value back. It never waits for the cooldown."""
     by.require(Role.OPERATOR)

@@ -3,12 +3,12 @@
 from collections.abc import Mapping
 from typing import Any
 
-from django.db import transaction
 from django.utils import timezone
 
 from tenants import audit
 from tenants import fields as check
 from tenants.access import Actor, Role
+from tenants.locks import editing
 from tuning.engine.thresholds import checked_thresholds
 from tuning.hours import parse_hours
 from tuning.models import Mode, Tuner, TuningSettings
@@ -43,7 +43,7 @@ def tuning_fields(pool: Pool) -> dict[str, Any]:
     return {name: getattr(tuner, name) for name in TUNING_FIELDS} | {"mode": str(tuner.mode)}
 
 
-@transaction.atomic
+@editing()
 def configure(pool: Pool, fields: Mapping[str, Any], *, by: Actor) -> None:
     """Set some of the pool's `tuning` block. The rest stays."""
     by.require(Role.ADMIN)
@@ -52,7 +52,7 @@ def configure(pool: Pool, fields: Mapping[str, Any], *, by: Actor) -> None:
     _save(pool.tuner, checked, by, "tuning.updated", f"pool:{pool}")
 
 
-@transaction.atomic
+@editing()
 def set_paused(pool: Pool | None, paused: bool, *, by: Actor) -> None:
     """Pause one pool's tuner, or with None all. A rollback still happens while it is paused."""
     by.require(Role.OPERATOR)
@@ -61,7 +61,7 @@ def set_paused(pool: Pool | None, paused: bool, *, by: Actor) -> None:
     _save(row, {"paused": paused}, by, action, f"pool:{pool}" if pool else "tuning:all")
 
 
-@transaction.atomic
+@editing()
 def update_settings(fields: Mapping[str, Any], *, by: Actor) -> None:
     """`proposer_may_approve`, and `thresholds`: any of the findings' thresholds, by name."""
     by.require(Role.ADMIN)

@@ -21,11 +21,8 @@ _LARGEST_BATCH = 256
 _FULL = 0.9
 
 
-def explore(survey: Survey, findings: list[dict[str, Any]]) -> Change | None:
-    """The open proposal to try larger batches, when they are full and the pool is short of room."""
-    size = _size_to_try(survey)
-    if not size:
-        return None
+def propose_trial(survey: Survey, size: int, findings: list[dict[str, Any]]) -> Change:
+    """Make batches of `size` the tuner's open proposal. Call it while `editing`."""
     for change in survey.pool.changes.filter(state=State.PROPOSED):
         if (change.knob, change.to_value) == ("max_batch", size):
             return change
@@ -41,7 +38,8 @@ def explore(survey: Survey, findings: list[dict[str, Any]]) -> Change | None:
     return changes.propose(survey.pool, "max_batch", size, by=TUNER, details=details)
 
 
-def _size_to_try(survey: Survey) -> int | None:
+def batch_size_to_try(survey: Survey) -> int | None:
+    """A larger one, when batches leave full and the pool is short of room."""
     situation, stored, now = survey.situation, survey.stored_profile, survey.knobs.max_batch
     if not situation or not stored or stored.origin != StoredProfile.Origin.LEARNED:
         return None

@@ -5,11 +5,11 @@ from datetime import timedelta
 from typing import Any
 
 from django.conf import settings
-from django.db import transaction
 from django.utils import timezone
 
 from tenants.access import TUNER
 from tenants.errors import Conflict
+from tenants.locks import editing
 from tuning import changes
 from tuning.engine.planner import Plan
 from tuning.engine.predictions import predict
@@ -33,7 +33,7 @@ _SHORTEST_STANDING = timedelta(minutes=10)
 
 
 def follow(survey: Survey, plan: Plan, findings: list[dict[str, Any]]) -> Change | None:
-    """Make the tuner's open proposal agree with `plan`, and return it."""
+    """Make the tuner's open proposal agree with `plan`, and return it. Call it while `editing`."""
     values = survey.target.values()
     mapped = [(*survey.target.from_twin(step.knob, step.to_value), step) for step in plan.steps]
     # A count that is set per server can round to the one that it already has.
@@ -129,7 +129,7 @@ def _same_way(change: Change, value: Any) -> bool:
     )
 
 
-@transaction.atomic
+@editing()
 def withdraw(change: Change) -> None:
     lock(change)
     if change.state == State.PROPOSED:

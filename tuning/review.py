@@ -6,13 +6,14 @@ from typing import Any
 from django.utils import timezone
 
 from tenants.errors import Invalid
+from tenants.locks import editing
 from tuning import proposing
 from tuning.engine.findings import find
 from tuning.engine.planner import plan
 from tuning.engine.sizing import replicas_by_replay
 from tuning.engine.thresholds import checked_thresholds
 from tuning.engine.words import listed
-from tuning.exploring import explore
+from tuning.exploring import batch_size_to_try, propose_trial
 from tuning.models import Mode, Tuner, TuningSettings
 from tuning.states import ACTIVE
 from tuning.summarizing import summarize
@@ -78,23 +79,33 @@ def _why_not_plan(survey: Survey) -> str | None:
 
 def _plan(survey: Survey, findings: list[dict[str, Any]]) -> str:
     assert survey.situation and survey.checked
-    if survey.pool.is_managed and (trial := explore(survey, findings)):
-        return trial.summary
+    if survey.pool.is_managed and (size := batch_size_to_try(survey)):
+        with editing():
+            return _why_outdated(survey) or propose_trial(survey, size, findings).summary
     found = plan(survey.situation)
     sentences = [found.reason, *(note for note in found.notes if note != found.reason)]
     if survey.budget and "cost cap" in found.reason:
         sentences.append(f"That is {survey.budget.cap}.")
     if not survey.checked.check.is_trusted:
         sentences.append(f"{survey.checked.check.reason} The tuner will not act by itself.")
-    if Pool.objects.get(pk=survey.pool.pk).revision != survey.pool.revision:
-        return "A knob moved while the tuner was planning, so it will plan again."
-    try:
-        change = proposing.follow(survey, found, findings)
-    except Invalid as error:
-        return f"{found.reason} Its first step cannot be proposed: {error}"
+    with editing():
+        if outdated := _why_outdated(survey):
+            return outdated
+        try:
+            change = proposing.follow(survey, found, findings)
+        except Invalid as error:
+            return f"{found.reason} Its first step cannot be proposed: {error}"
     if change:
         proposing.approve_if_auto(change)
     return " ".join(sentences)
+
+
+def _why_outdated(survey: Survey) -> str | None:
+    """Planning is slow, so a person or another tuner may have acted since the survey."""
+    unmoved = Pool.objects.filter(pk=survey.pool.pk, revision=survey.pool.revision)
+    if not unmoved.exists() or survey.pool.changes.filter(state__in=ACTIVE).exists():
+        return "A knob moved while the tuner was planning, so it will plan again."
+    return None
 
 
 def _size_autoscaler(survey: Survey, *, is_trusted: bool) -> None:

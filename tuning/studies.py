@@ -5,13 +5,12 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Any
 
-from django.db import transaction
 from django.db.models import Q, Sum
-from django.utils import timezone
 
 from tenants import audit
 from tenants.access import Actor, Role
 from tenants.errors import Conflict, Invalid, unknown
+from tenants.locks import editing
 from tuning.engine.advice import Device, Question, advise
 from tuning.engine.thresholds import checked_thresholds
 from tuning.engine.whatif import checked_what_if, what_if
@@ -19,6 +18,7 @@ from tuning.models import Study, TuningSettings
 from tuning.survey import NO_PROFILE, Survey
 from tuning.targets.registry import target_of
 from workers.billing.prices import device_prices, price_of
+from workers.fleet.vitals import database_now
 from workers.models import Pool, Slo
 from workers.scheduling.profile import Profile
 
@@ -31,11 +31,11 @@ _OPEN = (Study.State.WAITING, Study.State.RUNNING)
 _ABANDONED_AFTER = timedelta(minutes=3)
 
 
-@transaction.atomic
+@editing()
 def ask(pool: Pool, kind: str, question: Any, *, by: Actor) -> Study:
     """A study changes nothing, so a viewer may ask. The same open question is not asked twice."""
     by.require(Role.VIEWER)
-    pool = Pool.objects.select_for_update().get(pk=pool.pk)
+    pool = Pool.objects.get(pk=pool.pk)
     if pool.archived_at:
         raise Invalid(f'Pool "{pool}" is archived.', "pool")
     if kind == Study.Kind.WHAT_IF:
@@ -59,17 +59,17 @@ def ask(pool: Pool, kind: str, question: Any, *, by: Actor) -> Study:
 
 def answer_next() -> None:
     """Answer the oldest waiting study. One runs at a time, to leave the tuner some CPU."""
-    is_alive = Q(state=Study.State.RUNNING, updated_at__gte=timezone.now() - _ABANDONED_AFTER)
+    is_alive = Q(state=Study.State.RUNNING, updated_at__gte=database_now() - _ABANDONED_AFTER)
     study = Study.objects.filter(state__in=_OPEN).order_by("pk").first()
     if not study or Study.objects.filter(is_alive).exists():
         return
     row = Study.objects.filter(pk=study.pk)
 
     def report(**fields: Any) -> None:
-        row.update(updated_at=timezone.now(), **fields)
+        row.update(updated_at=database_now(), **fields)
 
     if not row.filter(updated_at=study.updated_at).update(
-        state=Study.State.RUNNING, updated_at=timezone.now()
+        state=Study.State.RUNNING, updated_at=database_now()
     ):
         return
     try:

@@ -16,6 +16,7 @@ from tuning.states import State
 from tuning.targets.registry import target_of
 from tuning.twins import RECENT, Checked, checked_twin, steady_since
 from workers.billing.caps import Budget, budget_of
+from workers.fleet.vitals import database_now
 from workers.models import Host, Pool, PoolStatus
 from workers.placement import dedicated_slug
 from workers.profiles import stored_profile_of
@@ -23,7 +24,6 @@ from workers.profiles import stored_profile_of
 NO_PROFILE = "There is no profile yet: it is measured as a replica starts, or learned from traffic."
 _REFUSAL_COOLDOWNS = 7
 _SHORTEST_REFUSAL = timedelta(hours=1)
-_HOST_LOST_AFTER = timedelta(minutes=1)
 
 
 @dataclass
@@ -101,10 +101,14 @@ class Survey:
     def _devices(self) -> list[dict[str, Any]]:
         if not self.pool.is_managed:
             return []
-        hosts = Host.objects.filter(heartbeat_at__gte=timezone.now() - _HOST_LOST_AFTER)
-        return [device for host in hosts for device in host.devices]
+        pods_of = self.pool if self.pool.scaler == Pool.Scaler.EXTERNAL else None
+        hosts = Host.objects.filter(pool=pods_of, is_drained=False, has_stopped=False)
+        now = database_now()
+        return [device for host in hosts if host.is_up(now) for device in host.devices]
 
     def _most_replicas(self, devices: list[dict[str, Any]]) -> int | None:
         """A cap that a person set above the devices' count is taken at its word."""
+        if self.pool.scaler == Pool.Scaler.EXTERNAL:
+            return None  # Its scaler can find devices that no host has reported yet.
         side_by_side = sum(device.get("parallel_replicas", 1) for device in devices)
         return max(side_by_side, self.knobs.max_replicas) if devices else None

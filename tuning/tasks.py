@@ -2,21 +2,21 @@
 
 from itertools import groupby
 
-from django.db import transaction
-
 from tenants.access import TUNER
+from tenants.locks import editing
 from tuning import applying, proposing, studies, verifying
 from tuning.attaching import tasks as attaching
 from tuning.models import Change, Tuner
 from tuning.review import review
 from tuning.states import ACTIVE, State
 from tuning.survey import Survey
+from tuning.targets import external
 from tuning.transitions import lock, move
 from tuning.turns import take_turns
 from workers.models import Pool
 from workers.periodic import periodic
 
-__all__ = ["attaching"]
+__all__ = ["attaching", "external"]
 
 
 @periodic(1)
@@ -71,7 +71,7 @@ def _review(pool: Pool) -> float:
     return min(max(Tuner.of(pool).observe_s / 10, 3), 60)
 
 
-@transaction.atomic
+@editing()
 def _abandon(change: Change) -> None:
     lock(change)
     if change.state in ACTIVE:

@@ -7,16 +7,15 @@ from django.utils import timezone
 from tenants import audit
 from tenants.access import Actor
 from tenants.errors import Conflict
+from tenants.locks import editing
 from tuning.models import Change, Tuner
 from tuning.states import NEXT, State
-from workers.models import Pool
 
 
 def lock(change: Change) -> None:
-    """Take the pool's lock until the transaction ends, and read the change as it now is."""
-    pool = Pool.objects.select_for_update().get(pk=change.pool_id)
-    change.refresh_from_db()
-    change.pool = pool
+    """Keep other edits out until the transaction ends, and read the change as it now is."""
+    with editing():
+        change.refresh_from_db(from_queryset=Change.objects.select_related("pool"))
 
 
 def move(change: Change, to: State, *, by: Actor, reason: str = "", **fields: Any) -> None:

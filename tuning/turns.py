@@ -1,4 +1,7 @@
-"""Take turns at a pool's periodic work, so that two workers never do the same piece at once."""
+"""Take turns at a pool's periodic work, so that two workers never do the same piece at once.
+
+Turns go by the database's clock: a host whose own ran ahead would take one that is still claimed.
+"""
 
 import logging
 import time
@@ -6,9 +9,8 @@ from collections.abc import Callable
 from datetime import timedelta
 from typing import Literal
 
-from django.utils import timezone
-
 from tuning.models import Tuner
+from workers.fleet.vitals import database_now
 from workers.models import Pool
 
 log = logging.getLogger(__name__)
@@ -23,9 +25,9 @@ _MOST_BUSY = 0.2
 
 def take_turns(turn: Turn, work: Callable[[Pool], float]) -> None:
     """Run `work` on each pool that is due. It returns the seconds until that pool's next turn."""
-    due = {f"{turn}__lte": timezone.now()}
+    due = {f"{turn}__lte": database_now()}
     for tuner in Tuner.objects.filter(pool__archived_at=None, **due).order_by(turn):
-        claimed_until = timezone.now() + _CLAIM[turn]
+        claimed_until = database_now() + _CLAIM[turn]
         if not Tuner.objects.filter(pk=tuner.pk, **due).update(**{turn: claimed_until}):
             continue
         began_s = time.thread_time()
@@ -36,4 +38,4 @@ def take_turns(turn: Turn, work: Callable[[Pool], float]) -> None:
             pause_s = 30
         pause_s = max(pause_s, (time.thread_time() - began_s) * (1 / _MOST_BUSY - 1))
         ours = Tuner.objects.filter(pk=tuner.pk, **{turn: claimed_until})
-        ours.update(**{turn: timezone.now() + timedelta(seconds=pause_s)})
+        ours.update(**{turn: database_now() + timedelta(seconds=pause_s)})

@@ -4,11 +4,11 @@ from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 from typing import Any
 
-from django.db import transaction
 from django.utils import timezone
 
 from tenants.access import TUNER
 from tenants.errors import Conflict
+from tenants.locks import editing
 from tuning import changes
 from tuning.engine.means import guard_on_means, judge_on_means
 from tuning.engine.twin import Twin
@@ -36,6 +36,7 @@ from tuning.targets.registry import target_of
 from tuning.transitions import lock, move
 from tuning.twins import RECENT, checked_twin, settling_time, steady_since
 from workers.billing.prices import price_of
+from workers.fleet.vitals import database_now
 from workers.models import Pool, StoredProfile
 from workers.placement import routed_to
 from workers.profiles import stored_profile_of
@@ -199,7 +200,7 @@ def _other_pools(change: Change) -> list[Pool]:
     return list(Pool.objects.filter(slug__in=slugs).exclude(pk=change.pool_id))
 
 
-@transaction.atomic
+@editing()
 def _conclude(change: Change, verdict: Verdict, figures: dict[str, Any]) -> None:
     state = change.state
     lock(change)
@@ -213,7 +214,7 @@ def _conclude(change: Change, verdict: Verdict, figures: dict[str, Any]) -> None
     elif state == State.OBSERVING or not _has_successor(change):
         _roll_back(change, verdict.reason)
     if change.state != state:
-        Tuner.objects.filter(pool=change.pool).update(next_review_at=timezone.now())
+        Tuner.objects.filter(pool=change.pool).update(next_review_at=database_now())
 
 
 def _has_successor(change: Change) -> bool:

@@ -15,6 +15,7 @@ from controlplane.declared.tenants import declared_tenants, write_slos, write_te
 from tenants import fields as check
 from tenants.access import Actor, Role
 from tenants.errors import Conflict, Invalid
+from tenants.locks import editing
 from tenants.models import Tenant
 from workers.actions import check_new_pool
 from workers.models import Pool
@@ -45,7 +46,7 @@ def apply_text(
         document = read_document(text)
     except Unreadable as error:
         raise Invalid(f"{source}, line {error.line}: {error}") from None
-    with transaction.atomic():
+    with editing():
         outcomes = _Application(document, source, by, force).run()
         transaction.set_rollback(dry_run)
     for outcome in outcomes if dry_run else ():
@@ -80,9 +81,9 @@ class _Entry:
 
 
 def _find(tenants: list[_Entry]) -> None:
-    """All at once: on SQLite, every other writer waits for this transaction."""
+    """All at once: every other edit waits for this transaction."""
     slugs = [entry.outcome.slug for entry in tenants]
-    rows = Tenant.objects.select_for_update().in_bulk(slugs, field_name="slug")
+    rows = Tenant.objects.in_bulk(slugs, field_name="slug")
     before = dict(zip(rows, declared_tenants(rows.values()), strict=True))
     for slug, entry in zip(slugs, tenants, strict=True):
         entry.row, entry.before = rows.get(slug), before.get(slug)

@@ -3,12 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from django.db import transaction
-
 from controlplane.declared.edits import propose_edits, wanted_values
 from tenants import fields as check
 from tenants.access import Actor, Role
 from tenants.errors import Invalid
+from tenants.locks import editing
 from tuning.attaching.actions import create_attached_pool, update_attachment
 from tuning.attaching.block import attach_fields
 from tuning.controls import configure, tuning_fields
@@ -23,7 +22,7 @@ def declared_pool(pool: Pool, *, by: Actor | None = None) -> dict[str, Any]:
     return pool_fields(pool) | attach | {"tuning": tuning_fields(pool)}
 
 
-@transaction.atomic
+@editing()
 def save_pool(pool: Pool | None, fields: Mapping[str, Any], *, by: Actor) -> Pool:
     """Create a pool, or edit one. Edits of its knobs and model become proposed changes."""
     saved = write_pool(pool, fields, by=by)

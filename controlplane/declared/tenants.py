@@ -3,11 +3,10 @@
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from django.db import transaction
-
 from tenants import fields as check
 from tenants.access import Actor
 from tenants.actions import TENANT_FIELDS, create_tenant, tenant_fields, update_tenant
+from tenants.locks import editing
 from tenants.models import Tenant
 from workers.billing.slos import set_slos, slo_fields, with_class
 
@@ -19,7 +18,7 @@ def declared_tenants(tenants: Iterable[Tenant]) -> list[dict[str, Any]]:
     return [tenant_fields(tenant) | {"slos": slos[tenant.pk]} for tenant in tenants]
 
 
-@transaction.atomic
+@editing()
 def save_tenant(tenant: Tenant | None, fields: Mapping[str, Any], *, by: Actor) -> Tenant:
     """Create a tenant, or edit one."""
     tenant = write_tenant(tenant, fields, by=by)

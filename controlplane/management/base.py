@@ -1,13 +1,11 @@
 """What every command shares: a database that is ready, and errors without a traceback."""
 
-import fcntl
 from typing import Any
 
-from django.conf import settings
-from django.core.management import BaseCommand, CommandError, CommandParser, call_command
-from django.db import OperationalError, connection
-from django.db.migrations.executor import MigrationExecutor
+from django.core.management import BaseCommand, CommandError, CommandParser
+from django.db import Error
 
+from controlplane.database.migrating import migrate
 from tenants.errors import Refusal
 
 
@@ -37,14 +35,7 @@ class Command(BaseCommand):
             return super().execute(*args, **options)
         except Refusal as error:
             raise CommandError(str(error)) from error
-        except OperationalError as error:
-            raise CommandError(f"The database cannot be used: {error}") from error
-
-
-def migrate() -> None:
-    """Bring the database up to date. The lock lets two commands start on a new home at once."""
-    with (settings.HOME / "migrate.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        executor = MigrationExecutor(connection)
-        if executor.migration_plan(executor.loader.graph.leaf_nodes()):
-            call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
+        except Error as error:
+            # Later lines quote the statement or the row, which may hold a tenant's data.
+            cause = str(error).partition("\n")[0]
+            raise CommandError(f"The database cannot be used: {cause}") from error

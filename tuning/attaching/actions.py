@@ -4,13 +4,13 @@ from collections.abc import Iterable, Mapping
 from dataclasses import asdict
 from typing import Any
 
-from django.db import transaction
 from django.utils import timezone
 
 from tenants import audit
 from tenants import fields as check
 from tenants.access import Actor, Role
 from tenants.errors import Conflict, Invalid, unknown
+from tenants.locks import editing
 from tenants.models import Tenant
 from tuning.attaching.block import attach_fields, checked_block
 from tuning.attaching.endpoint import ACCESS_FIELDS
@@ -24,6 +24,7 @@ from tuning.sources.storing import device_type_of
 from tuning.states import ACTIVE
 from workers.actions import POOL_CHECKS, import_profile, update_pool
 from workers.billing.prices import set_pool_price
+from workers.fleet.vitals import database_now
 from workers.history.tiers import moment
 from workers.models import Pool, RollupState
 from workers.scheduling.profile import Profile
@@ -44,7 +45,7 @@ def try_connection(
     return inspect(block, tenants, pool, has_profile=has_profile)
 
 
-@transaction.atomic
+@editing()
 def save_tested(
     fields: Mapping[str, Any], inspection: Inspection, *, by: Actor, pool: Pool | None = None
 ) -> Pool:
@@ -63,7 +64,7 @@ def save_tested(
     return Pool.objects.get(pk=pool.pk)
 
 
-@transaction.atomic
+@editing()
 def create_attached_pool(fields: Mapping[str, Any], *, by: Actor) -> Pool:
     """It calls no server: a worker tests the connection, and reads the knobs, soon after."""
     by.require(Role.ADMIN)
@@ -83,7 +84,7 @@ def create_attached_pool(fields: Mapping[str, Any], *, by: Actor) -> Pool:
     return pool
 
 
-@transaction.atomic
+@editing()
 def update_attachment(pool: Pool, block: Any, *, by: Actor) -> None:
     """History stays as it was read. `read_again` applies a new source to it."""
     by.require(Role.ADMIN)
@@ -96,7 +97,7 @@ def update_attachment(pool: Pool, block: Any, *, by: Actor) -> None:
         _reconnect(pool, after)
     attachment.source, attachment.connection = after["source"], after["connection"]
     attachment.tested_at = None
-    attachment.next_read_at = attachment.next_watch_at = timezone.now()
+    attachment.next_read_at = attachment.next_watch_at = database_now()
     times = ["tested_at", "next_read_at", "next_watch_at"]
     attachment.save(update_fields=["source", "connection", "drift", "saved", *times])
     audit.record(by, "attachment.updated", f"pool:{pool}", **{"from": before, "to": after})
@@ -117,7 +118,7 @@ def refresh_abilities(pool: Pool) -> Inspection:
     return inspection
 
 
-@transaction.atomic
+@editing()
 def accept_drift(pool: Pool, knob: str, *, by: Actor) -> None:
     """The value that someone else set is the expected one from now on."""
     by.require(Role.OPERATOR)
@@ -129,19 +130,19 @@ def accept_drift(pool: Pool, knob: str, *, by: Actor) -> None:
     audit.record(by, "drift.accepted", f"pool:{pool}", pool=pool.slug, knob=knob, **drift)
 
 
-@transaction.atomic
+@editing()
 def read_again(pool: Pool, *, by: Actor) -> None:
     """Write its windows again from Prometheus, as far back as windows are kept."""
     by.require(Role.ADMIN)
     attachment = _locked(pool)
     since = max(attachment.read_from, moment(RollupState.current().minutes_from_s))
     attachment.read_until = min(attachment.read_until, since)
-    attachment.next_read_at = timezone.now()
+    attachment.next_read_at = database_now()
     attachment.save(update_fields=["read_until", "next_read_at"])
     audit.record(by, "attachment.read_again", f"pool:{pool}", since=since)
 
 
-@transaction.atomic
+@editing()
 def import_files(pool: Pool, profile: Profile | None, trace: Arrivals | None, *, by: Actor) -> None:
     """A profile replaces the fitted one. A trace gives gaps and sizes to the measured counts."""
     by.require(Role.ADMIN)
@@ -179,7 +180,7 @@ def _reconnect(pool: Pool, after: Mapping[str, Any]) -> None:
 
 
 def _locked(pool: Pool) -> Attachment:
-    pool.refresh_from_db(from_queryset=Pool.objects.select_for_update())
+    pool.refresh_from_db()
     if pool.archived_at:
         raise Conflict(f'Pool "{pool}" is archived.')
     return attachment_of(pool)

@@ -10,6 +10,7 @@ from tuning.attaching.actions import refresh_abilities
 from tuning.attaching.watching import watch
 from tuning.models import Attachment
 from tuning.sources.reader import read
+from workers.fleet.vitals import database_now
 from workers.periodic import periodic
 
 _log = logging.getLogger(__name__)
@@ -34,7 +35,7 @@ def follow_attachments() -> None:
 
 def _when_due(pk: int, due: str, work: Callable[[Attachment], bool]) -> None:
     """A worker claims the work by moving its time on, so that no two do it at once."""
-    row, now = Attachment.objects.filter(pk=pk), timezone.now()
+    row, now = Attachment.objects.filter(pk=pk), database_now()
     claimable = row.filter(**{f"{due}__lte": now})
     if not claimable.exists() or not claimable.update(**{due: now + _CLAIM}):
         return
@@ -44,9 +45,9 @@ def _when_due(pk: int, due: str, work: Callable[[Attachment], bool]) -> None:
         _log.exception("Following the attached pool %s failed.", pk)
         return
     # A large fleet is read less often, so that it takes at most a third of a thread.
-    pause = max(_EVERY if worked else _AFTER_FAILURE, 2 * (timezone.now() - now))
+    pause = max(_EVERY if worked else _AFTER_FAILURE, 2 * (database_now() - now))
     mine = row.filter(**{due: now + _CLAIM})
-    mine.update(**{due: timezone.now() + min(pause, _CLAIM)})
+    mine.update(**{due: database_now() + min(pause, _CLAIM)})
 
 
 def _read(attachment: Attachment) -> bool:

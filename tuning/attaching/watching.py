@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from django.db import transaction
 from django.utils import timezone
 
 from tenants import audit
 from tenants.access import TUNER
+from tenants.locks import editing
 from tuning.applying import expire_if_stale
 from tuning.models import Attachment
 from tuning.sources.coverage import Shape
@@ -35,10 +35,10 @@ def watch(attachment: Attachment) -> bool:
     return True
 
 
-@transaction.atomic
+@editing()
 def note_reading(as_read: Pool, reading: Reading) -> None:
     """`as_read` is the pool as it was before the reading was taken."""
-    pool = Pool.objects.select_for_update().get(pk=as_read.pk)
+    pool = Pool.objects.get(pk=as_read.pk)
     if pool.revision != as_read.revision:
         return  # It may be from before a write that has since ended.
     attachment = pool.attachment

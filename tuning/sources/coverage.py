@@ -21,6 +21,7 @@ from tuning.sources.readings import Readings
 
 Server = tuple[str, str]
 _MOST_DEVICES = 4096
+_HIGHEST_LEVEL = 1e9  # It fits a column of 32 bits.
 
 
 class Shape(NamedTuple):
@@ -77,8 +78,8 @@ def summed(gauges: Iterable[Series]) -> dict[int, float]:
     totals: dict[int, float] = defaultdict(float)
     for gauge in gauges:
         for at_s, value in gauge.samples:
-            totals[floor_to_window(at_s)] += min(max(value, 0), 1e9)
-    return dict(totals)
+            totals[floor_to_window(at_s)] += max(value, 0)
+    return {window_s: min(total, _HIGHEST_LEVEL) for window_s, total in totals.items()}
 
 
 def held(

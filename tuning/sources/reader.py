@@ -5,9 +5,9 @@ from collections.abc import Iterable
 from time import monotonic
 from typing import Any
 
-from django.db import transaction
 from django.utils import timezone
 
+from tenants.locks import editing
 from tuning.models import Attachment
 from tuning.sources import fitting, storing
 from tuning.sources.context import context_of
@@ -58,7 +58,7 @@ def read(attachment: Attachment, for_s: float = float("inf")) -> bool:
     except SourceError as error:
         if str(error) != attachment.source_error:
             _log.warning("Pool %s cannot read its metrics: %s", attachment.pool, error)
-        with transaction.atomic():
+        with editing(shared=True):
             rows.update(source_error=str(error))
             storing.mark_newest_partial(attachment.pool)
         return False
@@ -129,7 +129,7 @@ class _Reader:
             learned["scrape_s"] = round(readings.scrape_s, 1)
         return learned
 
-    @transaction.atomic
+    @editing(shared=True)
     def _save(self, readings: Readings, found: Tally, **fields: Any) -> None:
         """Windows and the cursors move together, or not at all."""
         mine = self.attachment
@@ -162,7 +162,7 @@ class _Reader:
         if not self.profile_is_exact:
             self._store_fit(observed, known_wins)
 
-    @transaction.atomic
+    @editing(shared=True)
     def _store_fit(self, observed: Iterable[fitting.BatchTime], known_wins: bool = False) -> None:
         stored = stored_profile_of(self.pool)
         if stored and stored.origin == StoredProfile.Origin.IMPORTED:

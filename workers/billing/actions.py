@@ -6,7 +6,6 @@ from decimal import Decimal
 from typing import Any
 
 from django.conf import settings
-from django.db import transaction
 from django.utils import timezone
 
 from tenants import audit
@@ -14,6 +13,7 @@ from tenants import fields as check
 from tenants.access import Actor, Role
 from tenants.actions import tenant_named
 from tenants.arithmetic.periods import day_of
+from tenants.locks import editing
 from tenants.models import Tenant
 from workers.actions import pool_named
 from workers.models import BillingSettings, EngineerHours, FailurePrice
@@ -74,12 +74,12 @@ def billing_fields() -> dict[str, Any]:
     }
 
 
-@transaction.atomic
+@editing()
 def update_billing(fields: Mapping[str, Any], *, by: Actor) -> None:
     """Omitted fields stay. The price of a failed request holds from now on."""
     by.require(Role.ADMIN)
     given = check.checked(fields, _SETTINGS)
-    BillingSettings.objects.select_for_update().get_or_create(pk=1)
+    BillingSettings.objects.get_or_create(pk=1)
     before = billing_fields()
     failure_usd = given.pop("usd_per_failed_request", None)
     if failure_usd is not None and check.usd_text(failure_usd) != before["usd_per_failed_request"]:
@@ -100,7 +100,7 @@ def hours_fields(entry: EngineerHours) -> dict[str, Any]:
     }
 
 
-@transaction.atomic
+@editing()
 def log_hours(fields: Mapping[str, Any], *, by: Actor) -> EngineerHours:
     by.require(Role.ADMIN)
     given = {"day": _today()} | check.checked(fields, _HOURS, required=("hours", "usd_per_hour"))
@@ -109,7 +109,7 @@ def log_hours(fields: Mapping[str, Any], *, by: Actor) -> EngineerHours:
     return entry
 
 
-@transaction.atomic
+@editing()
 def remove_hours(entry: EngineerHours, *, by: Actor) -> None:
     by.require(Role.ADMIN)
     if EngineerHours.objects.filter(pk=entry.pk).delete()[0]:

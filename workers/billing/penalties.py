@@ -5,17 +5,17 @@ from collections.abc import Iterator
 from datetime import date, datetime, timedelta
 
 from django.conf import settings
-from django.db import transaction
 from django.db.models import Q
 
 from tenants.arithmetic.money import apportion, to_nusd
 from tenants.arithmetic.periods import day_of, midnight
+from tenants.locks import locked
 from workers.billing.attainment import SLOS
 from workers.billing.costs import month_of
 from workers.history.measure import Scope
 from workers.history.reading import consistently
 from workers.history.totals import SloCount
-from workers.models import BillingSettings, Penalty, Slo
+from workers.models import Penalty, Slo
 
 # Where some misses happened: a day, and a pool's id.
 Place = tuple[date, int]
@@ -27,9 +27,7 @@ def refresh_penalties(now: datetime) -> None:
     for month in month_of(start - timedelta(days=1)), (start, end):
         owed = _owed(*month)
         first, stop = (day_of(at, settings.BILLING_ZONE) for at in month)
-        with transaction.atomic():
-            # The lock keeps two runs from both writing their rows.
-            BillingSettings.objects.select_for_update().get_or_create(pk=1)
+        with locked("penalties"):  # Or two runs would both write their rows.
             Penalty.objects.filter(day__gte=first, day__lt=stop).delete()
             Penalty.objects.bulk_create(
                 Penalty(tenant_id=tenant, day=day, pool_id=pool, nusd=nusd)

@@ -5,7 +5,6 @@ from datetime import datetime
 from decimal import Decimal
 from typing import Any
 
-from django.db import transaction
 from django.db.models import OuterRef, Q, Subquery
 from django.utils import timezone
 
@@ -13,12 +12,13 @@ from tenants import fields as check
 from tenants.access import Actor, Role
 from tenants.audit import record
 from tenants.errors import Conflict, Invalid
+from tenants.locks import editing
 from workers.models import Hold, Host, Pool, Price, RolledHold, RollupState
 
 _PRICE = check.optional(check.usd(100_000))
 
 
-@transaction.atomic
+@editing()
 def set_pool_price(
     pool: Pool, usd: Any, *, by: Actor, is_example: bool = False, starts_at: datetime | None = None
 ) -> None:
@@ -27,7 +27,7 @@ def set_pool_price(
     _set(price, usd, starts_at, by, Q(pool=pool), f"pool:{pool.slug}")
 
 
-@transaction.atomic
+@editing()
 def set_device_price(
     device_type: str, usd: Any, *, by: Actor, starts_at: datetime | None = None
 ) -> None:
@@ -38,7 +38,7 @@ def set_device_price(
     _set(Price(device_type=name), usd, starts_at, by, Q(device_type=name), f"device_type:{name}")
 
 
-@transaction.atomic
+@editing()
 def set_always_paid(host: Host, always_paid: bool, *, by: Actor) -> None:
     """Devices freed on such a host count as spare capacity, and not as savings."""
     by.require(Role.ADMIN)

@@ -4,13 +4,13 @@ from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from typing import Any
 
-from django.db import transaction
 from django.utils import timezone
 
 from tenants import audit
 from tenants import fields as check
 from tenants.access import Actor, Role
 from tenants.errors import Conflict, Invalid, unknown
+from tenants.locks import editing
 from tenants.models import Tenant
 from workers.actions import pool_named
 from workers.models import MAIN_SLO, Slo, TenantClass
@@ -39,14 +39,14 @@ def slo_fields(tenants: Iterable[Tenant]) -> dict[int, list[dict[str, Any]]]:
     return found
 
 
-@transaction.atomic
+@editing()
 def set_slos(tenant: Tenant, slos: Any, *, by: Actor) -> None:
     """The whole list: an SLO that is left out ends. Past requests stay judged as they were.
 
     The main SLO is the tenant's `slo`. An entry named "main" gives it a penalty clause.
     """
     by.require(Role.ADMIN)
-    tenant.refresh_from_db(from_queryset=Tenant.objects.select_for_update())
+    tenant.refresh_from_db()
     if tenant.archived_at:
         raise Conflict(f'Tenant "{tenant.slug}" is archived.')
     wanted = {MAIN_SLO: _NO_PENALTY} | {
@@ -69,12 +69,12 @@ def class_fields(template: TenantClass) -> dict[str, Any]:
     return {"slug": template.slug, "slo": template.slo, "slos": template.slos}
 
 
-@transaction.atomic
+@editing()
 def save_class(fields: Mapping[str, Any], *, by: Actor) -> TenantClass:
     """Create or edit the class with this slug. Omitted fields stay, and no tenant changes."""
     by.require(Role.ADMIN)
     given = check.checked(fields, _CLASS, required=["slug"])
-    template, created = TenantClass.objects.select_for_update().get_or_create(slug=given["slug"])
+    template, created = TenantClass.objects.get_or_create(slug=given["slug"])
     before = class_fields(template)
     template.slo = {"percentile": 99} | template.slo | given.get("slo", {})
     if "latency_ms" not in template.slo:
@@ -89,7 +89,7 @@ def save_class(fields: Mapping[str, Any], *, by: Actor) -> TenantClass:
     return template
 
 
-@transaction.atomic
+@editing()
 def delete_class(template: TenantClass, *, by: Actor) -> None:
     by.require(Role.ADMIN)
     if TenantClass.objects.filter(pk=template.pk).delete()[0]:

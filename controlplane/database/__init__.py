@@ -1,0 +1,1 @@
+"""The database as a whole: its PostgreSQL backend, and keeping its tables up to date."""

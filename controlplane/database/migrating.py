@@ -1,0 +1,61 @@
+"""Bring the database's tables up to this release, from any number of hosts at once."""
+
+import fcntl
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+
+from django.conf import settings
+from django.core.management import call_command
+from django.db import Error, connection
+from django.db.migrations.executor import MigrationExecutor
+from django.db.migrations.loader import MigrationLoader
+
+from tenants.errors import Conflict
+from tenants.locks import lock_number
+
+# An app's label, and the migration's name.
+Migration = tuple[str, str]
+
+
+def migrate() -> None:
+    """Raises Conflict for a database that a later release has migrated."""
+    # With nothing to do it takes no lock, so that no process waits for a backup to start.
+    if _is_behind():
+        with schema_lock():
+            if _is_behind():
+                call_command("migrate", verbosity=0, interactive=False, skip_checks=True)
+
+
+def refuse_newer(what: str, applied: Iterable[Migration], loader: MigrationLoader) -> None:
+    """The migrations of an app that is switched off here say nothing of the release."""
+    known = set(loader.disk_migrations)
+    known.update(old for one in loader.disk_migrations.values() for old in one.replaces)
+    for app, name in sorted(applied):
+        if app in loader.migrated_apps and (app, name) not in known:
+            raise Conflict(
+                f"{what} is from a newer release than this one: it has the migration {app}.{name}. "
+                "Upgrade Batchwright on this host."
+            )
+
+
+@contextmanager
+def schema_lock() -> Iterator[None]:
+    """Keeps every other process from changing the tables. It ends if its holder dies."""
+    if connection.vendor == "sqlite":
+        with (settings.HOME / "migrate.lock").open("w") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            yield
+        return
+    with connection.cursor() as cursor:
+        cursor.execute("SELECT pg_advisory_lock(%s)", [lock_number("schema")])
+    try:
+        yield
+    finally:
+        with suppress(Error), connection.cursor() as cursor:  # A lost connection holds no lock.
+            cursor.execute("SELECT pg_advisory_unlock(%s)", [lock_number("schema")])
+
+
+def _is_behind() -> bool:
+    executor = MigrationExecutor(connection)
+    refuse_newer("The database", executor.loader.applied_migrations, executor.loader)
+    return bool(executor.migration_plan(executor.loader.graph.leaf_nodes()))

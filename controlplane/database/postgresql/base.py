@@ -1,0 +1,46 @@
+"""Django's PostgreSQL backend, made to store whatever SQLite does.
+
+JSON is kept as `json`. `jsonb` would reorder keys, turn 1e16 into a whole number and refuse a NUL,
+which would change a model's example input and so its version. The price is that no query can
+compare or group by a JSON value.
+"""
+
+import json
+from functools import partial
+from typing import Any
+
+from django.db.backends.postgresql import base, operations
+from psycopg import IsolationLevel
+from psycopg.types.json import Json
+from psycopg.types.string import StrDumperUnknown, TextLoader
+
+from controlplane.database.postgresql import APPLICATION_NAME
+
+
+class _TextDumper(StrDumperUnknown):
+    """Text cannot hold a NUL, which comes in searches, addresses and other servers' errors."""
+
+    def dump(self, obj: str) -> Any:
+        return super().dump(obj.replace("\0", "\N{REPLACEMENT CHARACTER}"))
+
+
+class DatabaseOperations(operations.DatabaseOperations):
+    def adapt_json_value(self, value: Any, encoder: Any) -> Any:
+        return Json(value, dumps=partial(json.dumps, cls=encoder))
+
+
+class DatabaseWrapper(base.DatabaseWrapper):
+    data_types = base.DatabaseWrapper.data_types | {"JSONField": "json"}
+    ops_class = DatabaseOperations
+
+    def get_connection_params(self) -> dict[str, Any]:
+        return super().get_connection_params() | {"application_name": APPLICATION_NAME}
+
+    def get_new_connection(self, conn_params: dict[str, Any]) -> Any:
+        connection = super().get_new_connection(conn_params)
+        # Whatever the server's default: a transaction that waited for a lock must see what its
+        # last holder wrote.
+        connection.isolation_level = IsolationLevel.READ_COMMITTED
+        connection.adapters.register_dumper(str, _TextDumper)
+        connection.adapters.register_loader("json", TextLoader)  # Django parses it.
+        return connection
