@@ -11,7 +11,7 @@ import pytest
 
 from tests.stack import ROOT, wait_for
 
-_IN_CI = ("triton", "kubernetes")
+_IN_CI = ("triton", "kubernetes", "compose")
 
 
 def installed(name):
