@@ -71,6 +71,10 @@ class AttachedTarget(Target):
             return [f"{reason} Once it is approved, a person must apply its patch."]
         return self._cautions(knob, value)
 
+    def patch(self, knob: str, value: Any) -> str:
+        """What a person would apply to set it, since the knob may also live in a file of theirs."""
+        return f"{knob}: {value}"
+
     def why_by_hand(self, knob: str) -> str:
         """Empty when Batchwright writes this knob itself."""
         if self.connection["by_hand"]:

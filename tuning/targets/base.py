@@ -52,10 +52,6 @@ class Target(ABC):
         """What writing it will cost, for the approver to read."""
         return []
 
-    def patch(self, knob: str, value: Any) -> str:
-        """What a person would apply to set it, where the knob also lives in a file of theirs."""
-        return ""
-
     def tunable(self) -> tuple[str, ...]:
         """The knobs that the tuner may propose to move."""
         return KNOB_NAMES

@@ -17,11 +17,9 @@ class ByHandTarget(AttachedTarget):
     REQUIRED = ("knobs",)
     EXAMPLE = {"knobs": {"max_batch": 16, "batch_timeout_ms": 5, "replicas": 2}}
 
-    def why_by_hand(self, knob: str) -> str:
-        return "This pool is changed by hand."
-
-    def patch(self, knob: str, value: Any) -> str:
-        return f"{knob}: {value}"
+    @property
+    def connection(self) -> dict[str, Any]:
+        return super().connection | {"by_hand": True}
 
     def preflight(self) -> list[Ability]:
         note = "They are taken as given. Another kind of target, or a webhook, would read them."

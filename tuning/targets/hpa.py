@@ -8,14 +8,17 @@ from typing import Any
 from tenants import fields as check
 from tuning.targets.base import TargetError
 from tuning.targets.knobs import rounded
+from workers import pods
+from workers.scheduling.knobs import Knobs
 
 Spec = dict[str, Any]
 
+LONGEST_WINDOW_S = 3600
 CHECKS: dict[str, check.Check] = {
     # Utilization is a share of a pod's request, which its limit may exceed.
     "scale_load": rounded(check.number(0.01, 100), 2),
     "scale_target": rounded(check.number(0.001, 1e15), 3),
-    "scale_cooldown_s": check.number(0, 3600, whole=True),
+    "scale_cooldown_s": check.number(0, LONGEST_WINDOW_S, whole=True),
 }
 SPEC_FIELDS = {
     "min_replicas": "minReplicas",
@@ -43,6 +46,23 @@ def of_deployment(hpas: list[dict[str, Any]], name: str) -> dict[str, Any] | Non
         names = " and ".join(hpa["metadata"]["name"] for hpa in found)
         raise TargetError(f"The HPAs {names} scale the same Deployment. Keep one.")
     return found[0] if found else None
+
+
+def of_knobs(slug: str, knobs: Knobs) -> Spec:
+    """For a managed pool that runs as pods."""
+    name = pods.pool_name(slug)
+    load = {
+        "metric": {"name": pods.LOAD_METRIC, "selector": {"matchLabels": {"hpa": name}}},
+        "target": {"type": "AverageValue", "averageValue": _text(pods.load_target(knobs))},
+    }
+    window_s = min(round(knobs.scale_cooldown_s), LONGEST_WINDOW_S)
+    return {
+        "scaleTargetRef": {"apiVersion": "apps/v1", "kind": "Deployment", "name": name},
+        "minReplicas": knobs.min_replicas,
+        "maxReplicas": knobs.max_replicas,
+        "metrics": [{"type": "External", "external": load}],
+        "behavior": {"scaleDown": {"stabilizationWindowSeconds": window_s}},
+    }
 
 
 def values_of(spec: Spec) -> dict[str, Any]:
@@ -73,6 +93,15 @@ def edit(spec: Spec, knob: str, value: Any) -> tuple[str, Any, Any]:
     return f"/spec/{field}", spec.get(field), new
 
 
+def edits_toward(spec: Spec, wanted: Spec) -> list[tuple[str, Any, Any]]:
+    """A metric that a person put in place of the wanted one keeps its own target."""
+    values, to = values_of(spec), values_of(wanted)
+    first = (spec.get("metrics") or [{}])[0].get("external", {})
+    if first.get("metric") != wanted["metrics"][0]["external"]["metric"]:
+        del to["scale_target"]
+    return [edit(spec, knob, value) for knob, value in to.items() if values[knob] != value]
+
+
 def merge_patch(spec: Spec, knob: str, value: Any) -> Spec:
     if knob == "scale_cooldown_s":
         return {"behavior": {"scaleDown": {"stabilizationWindowSeconds": value}}}
@@ -85,6 +114,11 @@ def quantity(text: str) -> float:
     if not match:
         raise ValueError(text)
     return check.plain_number(float(Decimal(match[1]) * _SUFFIXES[match[2]]))
+
+
+def _text(share: float) -> str:
+    """As the API server spells it, or a later apply would see a conflict."""
+    return "1" if share == 1 else f"{round(share * 1000)}m"
 
 
 def _first_target(metrics: list[dict[str, Any]]) -> tuple[dict[str, Any], str]:

@@ -1,6 +1,5 @@
 """A Deployment's replicas or, when an HPA owns the count, that HPA's settings."""
 
-import json
 import re
 from typing import Any
 
@@ -8,11 +7,11 @@ import yaml
 
 from tuning.attaching.endpoint import ACCESS_FIELDS, url
 from tuning.targets import hpa as hpas
-from tuning.targets import knobs, rest
+from tuning.targets import knobs, kubernetes_api, rest
 from tuning.targets.attached import SHARED_FIELDS, AttachedTarget
+from tuning.targets.kubernetes_api import HPAS, MANAGER
 from tuning.targets.reading import Move, Reading
 
-_MANAGER = "batchwright"
 # Besides server-side apply, these put back what their repository says.
 _APPLIERS = re.compile(r"argocd.*|helm.*|kubectl-client-side-apply|Terraform|kapp")
 
@@ -82,36 +81,25 @@ class KubernetesTarget(AttachedTarget):
         )
 
     def _put(self, move: Move) -> None:
-        """`test` guards the one value: a resourceVersion would clash with each status update."""
         reading = self._read()
         if not move.is_needed(reading.values):
             return
+        connection = self.connection
         if hpa := reading.facts.get("hpa"):
-            path = self._path("horizontalpodautoscalers", hpa["name"])
-            place, old, new = hpas.edit(hpa["spec"], move.knob, move.new)
+            path = kubernetes_api.path(connection, HPAS, hpa["name"])
+            edit = hpas.edit(hpa["spec"], move.knob, move.new)
         else:
-            path = self._path("deployments", self.connection["deployment"], "scale")
-            place, old, new = "/spec/replicas", reading.values["replicas"] or None, move.new
-        operations = [
-            {"op": "test", "path": place, "value": old},
-            {"op": "add", "path": place, "value": new},
-        ]
+            path = kubernetes_api.path(connection, "deployments", connection["deployment"], "scale")
+            edit = "/spec/replicas", reading.values["replicas"] or None, move.new
         try:
-            rest.call(
-                self.connection,
-                "PATCH",
-                path,
-                params={"fieldValidation": "Strict", "fieldManager": _MANAGER},
-                headers={"Content-Type": "application/json-patch+json"},
-                data=json.dumps(operations),
-            )
+            kubernetes_api.patch(connection, path, [edit])
         except rest.Refused:
             move.check(self._read().values)  # A failed test does not say that it was one.
             raise
 
     def _found(self) -> list[str]:
         try:
-            listed = rest.call(self.connection, "GET", self._path("deployments"))["items"]
+            listed = kubernetes_api.get(self.connection, "deployments")["items"]
         except rest.Refused as error:
             if error.status != 403:
                 raise
@@ -120,7 +108,7 @@ class KubernetesTarget(AttachedTarget):
 
     def _refusals(self, values: dict[str, Any]) -> dict[str, str]:
         if hpa := self.facts.get("hpa"):
-            needed = "horizontalpodautoscalers"
+            needed = HPAS
             asked = {"group": "autoscaling", "resource": needed, "name": hpa["name"]}
         else:
             needed = "deployments/scale"
@@ -152,8 +140,8 @@ class KubernetesTarget(AttachedTarget):
     def _objects(self) -> tuple[dict[str, Any], dict[str, Any] | None]:
         """The Deployment and its HPA. Without leave to look for an HPA, nothing is read."""
         name = self.connection["deployment"]
-        deployment = rest.call(self.connection, "GET", self._path("deployments", name))
-        listed = rest.call(self.connection, "GET", self._path("horizontalpodautoscalers"))
+        deployment = kubernetes_api.get(self.connection, "deployments", name)
+        listed = kubernetes_api.get(self.connection, HPAS)
         return deployment, hpas.of_deployment(listed["items"], name)
 
     def _owners(self, scaler: dict[str, Any], values: dict[str, Any]) -> dict[str, str]:
@@ -166,11 +154,6 @@ class KubernetesTarget(AttachedTarget):
                     continue
                 if entry.get("operation") == "Apply" or _APPLIERS.fullmatch(manager):
                     owners[knob] = manager
-                elif manager == _MANAGER and knob in known:
+                elif manager == MANAGER and knob in known:
                     owners.setdefault(knob, known[knob])
         return owners
-
-    def _path(self, resource: str, *rest_of_path: str) -> str:
-        group = "apps/v1" if resource == "deployments" else "autoscaling/v2"
-        namespace = self.connection["namespace"]
-        return "/".join([f"/apis/{group}/namespaces/{namespace}/{resource}", *rest_of_path])

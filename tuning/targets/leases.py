@@ -2,6 +2,7 @@
 
 A target may take minutes to answer. Its work has a thread of its own, so it holds up neither the
 control queue nor another pool, and a lease that the thread renews for as long as its process lives.
+A lease runs by the database's clock, since those of two hosts may differ by more than its term.
 """
 
 import logging
@@ -14,9 +15,9 @@ from contextvars import ContextVar
 from datetime import timedelta
 
 from django.db import DatabaseError, connection
-from django.utils import timezone
 
 from tuning.models import Lease
+from workers.fleet.vitals import database_now
 
 TERM_S = 15.0
 _RETRY_S = 0.2
@@ -52,7 +53,7 @@ def confirm() -> None:
 
 
 def _claim(name: str) -> str | None:
-    now, holder = timezone.now(), uuid.uuid4().hex
+    now, holder = database_now(), uuid.uuid4().hex
     lease, _ = Lease.objects.get_or_create(name=name, defaults={"until": now})
     free = Lease.objects.filter(name=name, until__lte=now)
     if lease.until <= now and free.update(holder=holder, until=now + timedelta(seconds=TERM_S)):
@@ -91,7 +92,7 @@ def _renew(name: str, holder: str, done: threading.Event) -> None:
 
 def _extend(name: str, holder: str, seconds: float) -> bool:
     ours = Lease.objects.filter(name=name, holder=holder)
-    return bool(ours.update(until=timezone.now() + timedelta(seconds=seconds)))
+    return bool(ours.update(until=database_now() + timedelta(seconds=seconds)))
 
 
 def _start(function: Callable[..., None], name: str, *arguments: object) -> threading.Thread:

@@ -1,27 +1,27 @@
 """A pool that Batchwright serves: its knobs are a row, which the gateway and workers follow."""
 
 from dataclasses import replace
-from datetime import timedelta
 from typing import Any
 
 from django.conf import settings
-from django.db import transaction
-from django.db.models import Max
 from django.utils import timezone
 
+from tenants.locks import editing
 from tuning.measuring import Past, window_start
 from tuning.models import Change
-from tuning.targets import dedicated
+from tuning.targets import dedicated, external
 from tuning.targets.base import Live, Target, TargetError
-from workers.models import Pool, PoolStatus, PoolWindow, Replica
+from tuning.targets.caps import LOOKBACK, needed_at_most, recent_peak
+from workers.fleet.vitals import database_now
+from workers.models import Pool, PoolStatus, Replica
 from workers.placement import check_names, routed_to
 from workers.runtime.spec import checked_model
 from workers.scheduling.knobs import Knobs, checked_knob, checked_knobs
 
 _NAMING_KNOBS = ("tenant_timeouts_ms", "placement", "fallback_pool")
 _FAILED_STARTS = 3
-_CAP_LOOKBACK = timedelta(minutes=10)
-_FRESH = timedelta(seconds=10)
+# What a pod's replica fails with until the container beside it has downloaded the weights.
+_AWAITS_WEIGHTS = "is not in the cache"
 
 
 class ManagedTarget(Target):
@@ -43,19 +43,22 @@ class ManagedTarget(Target):
     def cautions(self, knob: str, value: Any) -> list[str]:
         if knob == "placement":
             new = dedicated.missing(routed_to(Knobs(placement=value)))
-            return [f'It starts the pool "{slug}", with a replica of its own.' for slug in new]
-        if knob != "model":
-            return []
-        others = sorted(routed_to(self.pool.setting) - {self.pool.slug})
-        return [
-            "The old replicas serve until the new ones are ready, so both are billed meanwhile.",
-            *(f'Tenants placed in "{slug}" keep the model of that pool.' for slug in others),
-        ]
+            start = (
+                'It opens the pool "{0}". Once it is approved, apply `batchwright manifests {0}`.'
+                if self._is_external
+                else 'It starts the pool "{0}", with a replica of its own.'
+            )
+            return [start.format(slug) for slug in new]
+        if knob == "model":
+            return self._rollout_cautions()
+        if self._is_external and knob in external.HPA_KNOBS:
+            return external.cautions(self.pool, knob, replace(self.pool.setting, **{knob: value}))
+        return []
 
-    @transaction.atomic
+    @editing()
     def write(self, change: Change, value: Any) -> None:
         pool = self.pool
-        pool.refresh_from_db(from_queryset=Pool.objects.select_for_update())
+        pool.refresh_from_db()
         if self.values()[change.knob] == value:
             return
         if change.knob == "model":
@@ -69,6 +72,8 @@ class ManagedTarget(Target):
             dedicated.open_missing(pool, change.opens_with)
 
     def live(self, change: Change, value: Any) -> Live | None:
+        if self._is_external and not self._hpa_follows(change):
+            return None
         status = PoolStatus.objects.filter(pool=self.pool).first()
         if not status or status.live_revision < self.pool.revision or not status.settled_at:
             return None
@@ -80,6 +85,31 @@ class ManagedTarget(Target):
             return Live(timezone.now())
         since = max(status.settled_at, change.applied_at or status.settled_at)
         return Live(since, self._no_effect(change, status))
+
+    @property
+    def _is_external(self) -> bool:
+        return self.pool.scaler == Pool.Scaler.EXTERNAL
+
+    def _rollout_cautions(self) -> list[str]:
+        found = [
+            "The old replicas serve until the new ones are ready, so both are billed meanwhile."
+        ]
+        if self._is_external:
+            found.append(
+                "Each pod loads the new model beside the old, so it needs memory for both. Weights "
+                "from the hub must reach its node within start_grace_s; any other model must "
+                "already be in its image."
+            )
+        others = sorted(routed_to(self.pool.setting) - {self.pool.slug})
+        return found + [
+            f'Tenants placed in "{slug}" keep the model of that pool.' for slug in others
+        ]
+
+    def _hpa_follows(self, change: Change) -> bool:
+        try:
+            return external.hpa_follows(change)
+        except TargetError as error:
+            raise self._given_up(change, "the HPA could not be written", str(error)) from None
 
     def _replicas_follow(self, change: Change) -> bool:
         """Whether the replicas that the value needs are serving. Gives up if they cannot start."""
@@ -102,20 +132,29 @@ class ManagedTarget(Target):
             state=Replica.State.FAILED,
             model_version=pool.model_version,
             started_at__gte=change.state_since,
-        ).order_by("-pk")[:_FAILED_STARTS]
-        waited_s = (timezone.now() - change.state_since).total_seconds()
-        # Only while a worker is there to start them: time with Batchwright stopped proves nothing.
-        watched = ready.filter(host__heartbeat_at__gte=timezone.now() - _FRESH).exists()
-        starting = pool.replicas.filter(state__in=["loading", "profiling"]).exists()
-        overdue = watched and not starting and waited_s > pool.setting.start_grace_s
-        if len(failed) < _FAILED_STARTS and not overdue:
+        ).order_by("-pk")
+        faults = failed.exclude(detail__contains=_AWAITS_WEIGHTS) if self._is_external else failed
+        if faults.count() < _FAILED_STARTS and not self._is_overdue(pool, change):
             return False
-        cause = failed[0].detail if failed else "no device took it in time"
+        cause = last.detail if (last := failed.first()) else "no device took it in time"
+        raise self._given_up(change, "a replica could not start", cause)
+
+    def _is_overdue(self, pool: Pool, change: Change) -> bool:
+        """Only while a host is up: time with Batchwright stopped proves nothing."""
+        if (timezone.now() - change.state_since).total_seconds() <= pool.setting.start_grace_s:
+            return False
+        ready = self.pool.replicas.filter(state=Replica.State.READY).select_related("host")
+        now = database_now()
+        is_watched = any(replica.host.is_up(now) for replica in ready)
+        return is_watched and not pool.replicas.filter(state__in=["loading", "profiling"]).exists()
+
+    def _given_up(self, change: Change, what: str, cause: str) -> TargetError:
+        """Puts the old value back."""
         if change.rolled_back_at:
-            raise TargetError(f"The old value is set, but its replica cannot start: {cause}")
+            return TargetError(f"The old value is set, but {what}: {cause}")
         self.write(change, change.from_value)
         dedicated.close_unused(self.pool)
-        raise TargetError(f"The old value is back, because a replica could not start: {cause}")
+        return TargetError(f"The old value is back, because {what}: {cause}")
 
     def _no_effect(self, change: Change, status: PoolStatus) -> str:
         new = self.pool.setting
@@ -123,13 +162,10 @@ class ManagedTarget(Target):
             if _waits_ms(new) == _waits_ms(replace(new, **{change.knob: change.from_value})):
                 return "It has no effect on serving: batches wait as long as they did before."
         elif change.knob == "max_replicas":
-            recent = PoolWindow.objects.filter(
-                pool=self.pool, start__gte=timezone.now() - _CAP_LOOKBACK
-            )
-            peak = max(recent.aggregate(n=Max("replicas"))["n"] or 0, status.wanted_replicas)
+            peak = max(recent_peak(self.pool), status.wanted_replicas)
             lower_cap = min(change.from_value, change.to_value)
             if peak < lower_cap or (peak == lower_cap and not _is_in_breach(self.pool)):
-                return f"It has no effect on serving: the pool has needed at most {peak} replicas."
+                return needed_at_most(peak)
         return ""
 
 
@@ -140,5 +176,5 @@ def _waits_ms(knobs: Knobs) -> list[float]:
 
 def _is_in_breach(pool: Pool) -> bool:
     past, now = Past.of(pool), timezone.now()
-    recent = past.period(window_start(now - _CAP_LOOKBACK), now, with_arrivals=False)
+    recent = past.period(window_start(now - LOOKBACK), now, with_arrivals=False)
     return bool(past.outcome(recent).breached)

@@ -2,14 +2,13 @@
 
 from dataclasses import dataclass
 
-from django.db import transaction
-
 from tenants import audit
 from tenants.access import Actor, Role
 from tenants.errors import Conflict
+from tenants.locks import editing
 from tuning.models import Change
 from tuning.states import State
-from tuning.targets.registry import attached_target_of, target_of
+from tuning.targets.registry import attached_target_of
 from tuning.transitions import lock, move
 
 _GOING_BACK = (State.ROLLING_BACK, State.ROLLED_BACK)
@@ -29,7 +28,7 @@ def patch_of(change: Change) -> Patch | None:
     """For the value that the change sets or, once it is reverted, the one that it puts back."""
     if change.pool.is_managed or change.state in _ENDED_UNAPPLIED:
         return None
-    target = target_of(change.pool)
+    target = attached_target_of(change.pool)
     value = change.from_value if change.state in _GOING_BACK else change.to_value
     if change.knob not in target.values() or not (text := target.patch(change.knob, value)):
         return None
@@ -37,7 +36,7 @@ def patch_of(change: Change) -> Patch | None:
     return Patch(text, is_awaited, is_awaited and change.pool.target == "by-hand")
 
 
-@transaction.atomic
+@editing()
 def withdraw(change: Change, *, by: Actor) -> None:
     """Stop waiting. If the patch is applied after all, it shows as drift."""
     _lock_awaited(change, by)
@@ -46,7 +45,7 @@ def withdraw(change: Change, *, by: Actor) -> None:
     move(change, state, by=by, reason=f"{by.name} withdrew it before its patch was seen live.")
 
 
-@transaction.atomic
+@editing()
 def confirm(change: Change, *, by: Actor) -> None:
     """Say that the patch is live, where nothing can read that."""
     _lock_awaited(change, by)

@@ -32,9 +32,6 @@ class WebhookTarget(AttachedTarget):
     REQUIRED = ("url", "signing_secret")
     EXAMPLE = {"url": "https://ops.example.com/knobs", "signing_secret": "BATCHWRIGHT_SECRET_KNOBS"}
 
-    def patch(self, knob: str, value: Any) -> str:
-        return f"{knob}: {value}"
-
     def _read(self) -> Reading:
         reply = self._send({"action": "read"})
         reply = check.checked({k: v for k, v in reply.items() if k in _REPLY}, _REPLY, ["knobs"])

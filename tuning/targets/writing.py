@@ -4,10 +4,9 @@ What is about to be done is stored before it is done, and no call to the target 
 transaction. So the steps can be taken up again after a kill at any line.
 """
 
-from datetime import datetime, timedelta
+from datetime import datetime
 from typing import TYPE_CHECKING, Any
 
-from django.db.models import Max
 from django.utils import timezone
 
 from tuning import wording
@@ -15,13 +14,11 @@ from tuning.models import Change, Mode, Tuner, Write
 from tuning.states import State
 from tuning.targets import leases
 from tuning.targets.base import Live, Stale, TargetError, Unanswered
+from tuning.targets.caps import needed_at_most, recent_peak
 from tuning.targets.reading import Move, Reading, shown
-from workers.models import PoolWindow
 
 if TYPE_CHECKING:
     from tuning.targets.attached import AttachedTarget
-
-_CAP_LOOKBACK = timedelta(minutes=10)
 
 
 class Writer:
@@ -213,12 +210,9 @@ class Writer:
     def _no_effect(self, reading: Reading) -> str:
         if self.knob != "max_replicas" or reading.replicas is None:
             return ""
-        since = timezone.now() - _CAP_LOOKBACK
-        recent = PoolWindow.objects.filter(pool=self.change.pool, start__gte=since)
-        peak = max(recent.aggregate(n=Max("replicas"))["n"] or 0, reading.replicas)
-        if peak < min(self.change.from_value, self.change.to_value):
-            return f"It has no effect on serving: the pool has needed at most {peak:g} replicas."
-        return ""
+        peak = max(recent_peak(self.change.pool), reading.replicas)
+        is_slack = peak < min(self.change.from_value, self.change.to_value)
+        return needed_at_most(peak) if is_slack else ""
 
     def _fail(self, write: Write, failure: str, *, unanswered: bool = False) -> None:
         leases.confirm()

@@ -17,6 +17,7 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from tenants.credentials import digest
+from workers import pods
 from workers.gateway.gateway import Gateway
 from workers.gateway.http import Exchange
 from workers.gateway.meter import UNANSWERED, Tally, Window
@@ -37,6 +38,7 @@ class _Reading:
     status: Status
     depths: dict[str, int]
     max_batch: int
+    load: float
 
 
 _Figures = dict[str, tuple[str, Callable[[_Reading], float]]]
@@ -70,7 +72,9 @@ def _read(pool: ServedPool) -> _Reading:
     for account in pool.last_arrivals_ms:
         totals.tallies.setdefault(account, Tally())  # Its first request may still be waiting.
     depths = {account.slug: pool.scheduler.depth_of(account.slug) for account in totals.tallies}
-    return _Reading(pool.slug, totals, pool.status(), depths, pool.scheduler.knobs.max_batch)
+    knobs = pool.scheduler.knobs
+    load = pods.load(pool.needed_replicas, knobs)
+    return _Reading(pool.slug, totals, pool.status(), depths, knobs.max_batch, load)
 
 
 class _Scrape(Collector):
@@ -88,6 +92,15 @@ class _Scrape(Collector):
                 for reading in self._readings:
                     family.add_metric([reading.pool], value_of(reading))
                 yield family
+        yield self._load()
+
+    def _load(self) -> Metric:
+        """By the HPA's name too, since an HPA cannot select a slug that ends in `-` or `_`."""
+        meaning = "Replicas needed now, times scale_load."
+        family = GaugeMetricFamily(pods.LOAD_METRIC, meaning, labels=["pool", "hpa"])
+        for reading in self._readings:
+            family.add_metric([reading.pool, pods.pool_name(reading.pool)], reading.load)
+        return family
 
     def _by_tenant(self) -> list[Metric]:
         by = ["pool", "tenant"]

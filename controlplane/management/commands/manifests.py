@@ -1,0 +1,99 @@
+import re
+from argparse import ArgumentParser, ArgumentTypeError
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from django.conf import settings
+
+from controlplane.management import base
+from controlplane.manifests.documents import as_yaml
+from controlplane.manifests.plan import Plan
+from tenants.errors import Invalid
+from tuning.targets.hpa import LONGEST_WINDOW_S
+from workers import pods
+from workers.actions import pool_named
+from workers.models import Pool
+from workers.runtime.model_path import local_folder
+
+
+def _like(pattern: str, expected: str) -> Callable[[str], str]:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text, re.ASCII):
+            raise ArgumentTypeError(f"{text[:100]!r} is not {expected}")
+        return text
+
+    return check
+
+
+_LABEL = r"[a-z0-9]([a-z0-9-]{0,61}[a-z0-9])?"
+_DOMAIN = rf"(?=.{{1,253}}$){_LABEL}(\.{_LABEL})*"
+_ABOVE_ZERO = r"(?=[\d.]*[1-9])\d{1,12}(\.\d{1,3})?"
+_NAME = _like(_DOMAIN, "a Kubernetes name, in lower-case letters, digits, - and .")
+_NAMESPACE = _like(_LABEL, "up to 63 lower-case letters, digits and inner dashes")
+_HOST = _like(rf"(?![\d.]+$)(\*\.)?{_DOMAIN}", "a lower-case host name, such as infer.example.com")
+_IMAGE = _like(r"\w[\w.:/@-]{0,499}", "an image, such as batchwright:1")
+_CPU = _like(rf"{_ABOVE_ZERO}m?", "a number of cores, such as 2 or 500m")
+_MEMORY = _like(rf"{_ABOVE_ZERO}[MGT]i?", "an amount of memory, such as 512Mi or 4Gi")
+
+
+class Command(base.Command):
+    help = "Print the Kubernetes objects that run a pool's replicas as pods."
+
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        add, default = parser.add_argument, " (default: %(default)s)"
+        add("pool", help="the pool's slug")
+        add("--image", type=_IMAGE, default="batchwright", help=f"Batchwright's image{default}")
+        add(
+            "--namespace",
+            type=_NAMESPACE,
+            default=settings.KUBERNETES_NAMESPACE,
+            help=f"where Batchwright itself runs{default}",
+        )
+        add("--gpus", type=int, choices=[0, 1], default=0, help=f"for each pod{default}")
+        add("--cpu", type=_CPU, default=str(settings.REPLICA_THREADS), help=f"per pod{default}")
+        add("--memory", type=_MEMORY, default="4Gi", help=f"for each pod{default}")
+        add("--host", type=_HOST, help="the name that clients call (default: any)")
+        add("--tls-secret", type=_NAME, help="the Secret that holds that name's certificate")
+        add("--ingress-class", type=_NAME, help="(default: the cluster's)")
+
+    def handle(self, **options: Any) -> None:
+        pool = pool_named(options["pool"])
+        if not pool.is_managed:
+            raise Invalid(
+                f'Pool "{pool}" is attached: its {pool.target} target serves it. Only a managed '
+                "pool has replicas of Batchwright's to run as pods."
+            )
+        if options["tls_secret"] and not options["host"]:
+            raise Invalid("--tls-secret needs --host: the name that its certificate is for.")
+        chosen = ("namespace", "image", "gpus", "cpu", "memory")
+        plan = Plan(
+            pool.slug,
+            sorted(pool.tenants.filter(archived_at=None).values_list("slug", flat=True)),
+            pool.gateway,
+            pool.setting,
+            **{name: options[name] for name in (*chosen, "host", "tls_secret", "ingress_class")},
+        )
+        self.stdout.write(as_yaml(plan), ending="")
+        for warning in _warnings(pool, plan):
+            self.stderr.write(f"Warning: {warning}")
+
+
+def _warnings(pool: Pool, plan: Plan) -> Iterator[str]:
+    if pool.scaler != Pool.Scaler.EXTERNAL:
+        yield (
+            f'Give pool "{pool}" `scaler: external` before you apply this. Until then its '
+            "replicas are the workers' to run, and no change reaches the HPA."
+        )
+    if pool.model["runtime"] == "python" or local_folder(pool.model["name"], settings.MODEL_PATH):
+        yield "Its model is not from the hub, so the image must hold it, in /models."
+    if pool.gateway != "default":
+        yield (
+            f"The routes lead to the Service {pods.gateway_name(pool.gateway)}, which you must add "
+            f'for the gateway "{pool.gateway}".'
+        )
+    if settings.KUBERNETES_URL and plan.namespace != settings.KUBERNETES_NAMESPACE:
+        yield f"Changes reach only the HPAs in the namespace {settings.KUBERNETES_NAMESPACE}."
+    if plan.knobs.scale_cooldown_s > LONGEST_WINDOW_S:
+        yield f"An HPA waits for at most {LONGEST_WINDOW_S} s, which is less than scale_cooldown_s."
+    if not plan.tls_secret:
+        yield "Without --tls-secret the routes take plain HTTP, in which a key can be read."
