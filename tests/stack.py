@@ -9,10 +9,13 @@ import time
 from pathlib import Path
 
 import httpx
+import pytest
 import yaml
 
 ROOT = Path(__file__).parent.parent
 MODELS = ROOT / "tests" / "models"
+
+on_both_stacks = pytest.mark.parametrize("stack", ["embedded", "postgresql-redis"], indirect=True)
 
 
 def free_port():
@@ -60,7 +63,7 @@ class Stack:
 
     def command(self, *arguments, check=True):
         done = subprocess.run(
-            self._command_line(*arguments), env=self.env, capture_output=True, text=True
+            self.command_line(*arguments), env=self.env, capture_output=True, text=True
         )
         assert not check or done.returncode == 0, done.stderr
         return done
@@ -79,7 +82,7 @@ class Stack:
         starts = self.output.count("Batchwright is running")
         with (self.folder / "output.log").open("a") as log:
             self.process = subprocess.Popen(
-                self._command_line(command, *ports, *flags),
+                self.command_line(command, *ports, *flags),
                 env=self.env,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -154,5 +157,5 @@ class Stack:
 
         return wait_for(reached, timeout_s, f"change {number} to be {' or '.join(states)}")
 
-    def _command_line(self, *arguments):
+    def command_line(self, *arguments):
         return [sys.executable, str(ROOT / "manage.py"), *map(str, arguments)]

@@ -13,14 +13,13 @@ from django.utils import timezone
 from tenants.access import TUNER
 from tenants.locks import editing
 from tuning.models import Change
-from tuning.states import State
+from tuning.states import WRITING, State
 from tuning.targets import leases
 from tuning.targets.base import Live, Stale, TargetError
 from tuning.targets.registry import attached_target_of, target_of
 from tuning.transitions import lock, move, start_cooldown
 
 PROPOSAL_LIFETIME = timedelta(days=7)
-_WRITING = (State.APPLYING, State.ROLLING_BACK)
 # Between two looks at an attached target: for its own sake, and while it waits for a person.
 PAUSE_S = 0.5
 BY_HAND_PAUSE_S = 5.0
@@ -47,7 +46,7 @@ def advance(change: Change) -> None:
     """
     change.refresh_from_db()
     state = change.state
-    if state not in _WRITING:
+    if state not in WRITING:
         return
     if change.pool.is_managed:
         _advance_managed(change)
@@ -61,7 +60,7 @@ def advance(change: Change) -> None:
 def _advance_managed(change: Change) -> None:
     """In one transaction: a step that gives up puts the old value back, and must say so with it."""
     lock(change)
-    if change.state in _WRITING:
+    if change.state in WRITING:
         _finish(change, change.state, _step(change))
 
 

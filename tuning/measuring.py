@@ -24,6 +24,8 @@ from workers.models import WINDOW_S, Pool, Replica, TenantWindow
 WINDOW = timedelta(seconds=WINDOW_S)
 # The most that one replay takes: about a second of work.
 MOST_ARRIVALS = 50_000
+# Figures that are older than this say nothing of the present.
+STALE_AFTER = timedelta(minutes=5)
 _HISTORY = timedelta(days=2)
 _STRETCH_ARRIVALS = 20_000
 # How long the gateway may take to write a window after its end.

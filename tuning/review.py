@@ -14,6 +14,7 @@ from tuning.engine.sizing import replicas_by_replay
 from tuning.engine.thresholds import checked_thresholds
 from tuning.engine.words import listed
 from tuning.exploring import batch_size_to_try, propose_trial
+from tuning.measuring import STALE_AFTER
 from tuning.models import Mode, Tuner, TuningSettings
 from tuning.states import ACTIVE
 from tuning.summarizing import summarize
@@ -23,7 +24,6 @@ from tuning.wording import duration
 from workers.models import Pool, StoredProfile
 from workers.profiles import request_reprofile
 
-STALE_AFTER = timedelta(minutes=5)
 # A plan needs to have seen a burst or two, and no more than the observation that will judge it.
 _SHORTEST_LOOK_S = 60
 _PROFILE_DRIFT = 1.25

@@ -29,5 +29,7 @@ NEXT: dict[State, set[State]] = {
     State.EXPIRED: set(),
 }
 
+# Its value is on its way to the target.
+WRITING = (State.APPLYING, State.ROLLING_BACK)
 # A pool has at most one change in these states.
 ACTIVE = (State.APPLYING, State.OBSERVING, State.ROLLING_BACK)

@@ -1,6 +1,7 @@
 """A pool's recent past, in the shape that the findings read."""
 
 from datetime import timedelta
+from typing import Any
 
 from django.utils import timezone
 
@@ -127,11 +128,16 @@ def _budgets(pool: Pool) -> list[Budget]:
     ]
 
 
+def _model_of(pool: Pool) -> Any:
+    """An attached pool's is known only by its name in the metrics, if at all."""
+    return pool.model if pool.is_managed else pool.attachment.source.get("model")
+
+
 def _peers(survey: Survey) -> list[Peer]:
-    others = (
-        Pool.objects.filter(archived_at=None).exclude(pk=survey.pool.pk).prefetch_related("tenants")
-    )
-    alike = [pool for pool in others if pool.model == survey.pool.model and pool.tenants.all()]
+    others = Pool.objects.filter(archived_at=None).exclude(pk=survey.pool.pk)
+    others = others.select_related("attachment").prefetch_related("tenants")
+    model = _model_of(survey.pool)
+    alike = [pool for pool in others if model and _model_of(pool) == model and pool.tenants.all()]
     if not alike:
         return []
     loads = history.pool_totals(survey.start, survey.end, pools=alike)

@@ -8,7 +8,7 @@ from typing import Any
 
 from tenants.errors import unknown
 from tuning.attaching.abilities import Ability
-from tuning.attaching.survey import Survey
+from tuning.attaching.survey import SourceSurvey
 from tuning.sources.presets import PRESETS, REMEDIES
 
 _MOST_SKEW_S = 10
@@ -26,14 +26,14 @@ class Known:
     now_s: float
 
 
-def source_abilities(source: Mapping[str, Any], found: Survey, known: Known) -> list[Ability]:
+def source_abilities(source: Mapping[str, Any], found: SourceSurvey, known: Known) -> list[Ability]:
     gaps = _Gaps(source, found, known)
     first = [gaps.reach(), gaps.requests()]
     return first + gaps.figures() if found.readings.answers else first
 
 
 class _Gaps:
-    def __init__(self, source: Mapping[str, Any], found: Survey, known: Known) -> None:
+    def __init__(self, source: Mapping[str, Any], found: SourceSurvey, known: Known) -> None:
         self.source, self.found, self.known = source, found, known
         self.readings, self.has = found.readings, found.readings.has
         self.preset = PRESETS[source["preset"]]

@@ -44,7 +44,7 @@ class Minute:
 
 
 @dataclass
-class Survey:
+class SourceSurvey:
     now_s: float
     readings: Readings
     tally: Tally
@@ -58,7 +58,7 @@ class Survey:
     jobs_down: list[str] = field(default_factory=list)
 
 
-def survey(source: Mapping[str, Any], tenants: Sequence[str], context: Context) -> Survey:
+def survey(source: Mapping[str, Any], tenants: Sequence[str], context: Context) -> SourceSurvey:
     """Raises SourceError."""
     with Prometheus(source) as prometheus:
         now_s = prometheus.now_s()
@@ -69,7 +69,7 @@ def survey(source: Mapping[str, Any], tenants: Sequence[str], context: Context) 
         tallied = tally(readings, context, readings.complete_until_s(now_s))
         labels = {label for counter in readings.answers for label in counter.labels}
         first_s = min(tallied.pool, default=start_s)
-        found = Survey(
+        found = SourceSurvey(
             now_s,
             readings,
             tallied,

@@ -11,7 +11,7 @@ from tenants.locks import editing
 from tuning.applying import expire_if_stale
 from tuning.models import Attachment
 from tuning.sources.coverage import Shape
-from tuning.states import State
+from tuning.states import WRITING, State
 from tuning.targets.attached import AttachedTarget
 from tuning.targets.base import TargetError
 from tuning.targets.reading import Reading, shown
@@ -19,7 +19,6 @@ from tuning.targets.registry import attached_target_of
 from tuning.transitions import move
 from workers.models import Pool
 
-_WRITING = (State.APPLYING, State.ROLLING_BACK)
 _MOST_SHAPES = 500
 
 
@@ -43,7 +42,7 @@ def note_reading(as_read: Pool, reading: Reading) -> None:
         return  # It may be from before a write that has since ended.
     attachment = pool.attachment
     # During a write, the writer itself tells its own value from someone else's.
-    if reading.values != pool.knobs and not pool.changes.filter(state__in=_WRITING).exists():
+    if reading.values != pool.knobs and not pool.changes.filter(state__in=WRITING).exists():
         _follow(pool, reading.values)
     attachment.replicas = reading.replicas
     attachment.shapes = _with_shape(pool, reading)
