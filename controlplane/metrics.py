@@ -12,6 +12,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
+from controlplane.api.access import HOW_TO_AUTHENTICATE, bearer
 from tenants.access import Role
 from tenants.people import live_token
 from tuning.models import Attachment, Change, Tuner
@@ -39,10 +40,9 @@ _OF_TENANTS = {
 @never_cache
 @require_safe
 def metrics(request: HttpRequest) -> HttpResponse:
-    scheme, _, secret = request.headers.get("Authorization", "").partition(" ")
-    token = live_token(secret.strip()) if scheme.lower() == "bearer" else None
+    token = live_token(bearer(request.headers.get("Authorization", "")) or "")
     if token is None:
-        how = 'Send "Authorization: Bearer TOKEN". `batchwright token --role viewer` prints one.\n'
+        how = f"{HOW_TO_AUTHENTICATE}\n"
         return HttpResponse(how, _TEXT, 401, headers={"WWW-Authenticate": "Bearer"})
     if not token.actor.may(Role.VIEWER):
         return HttpResponse("This needs the viewer role.\n", _TEXT, 403)

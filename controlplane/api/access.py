@@ -11,13 +11,21 @@ from tenants.access import Role
 from tenants.models import Token, User
 from tenants.people import live_token
 
+HOW_TO_AUTHENTICATE = (
+    'Send "Authorization: Bearer TOKEN". `batchwright token --role viewer` prints one.'
+)
+
+
+def bearer(header: str) -> str | None:
+    scheme, _, secret = header.partition(" ")
+    return secret.strip() if scheme.lower() == "bearer" else None
+
 
 class TokenAuthentication(BaseAuthentication):
     def authenticate(self, request: Request) -> tuple[User, Token] | None:
-        scheme, _, secret = request.headers.get("Authorization", "").partition(" ")
-        if scheme.lower() != "bearer":
+        if (secret := bearer(request.headers.get("Authorization", ""))) is None:
             return None
-        if token := live_token(secret.strip()):
+        if token := live_token(secret):
             return token.owner, token
         raise AuthenticationFailed("This token is unknown, has expired or was revoked.")
 
@@ -28,9 +36,7 @@ class TokenAuthentication(BaseAuthentication):
 class HasRole(BasePermission):
     def has_permission(self, request: Request, view: Any) -> bool:
         if not request.user.is_authenticated:
-            raise NotAuthenticated(
-                'Send "Authorization: Bearer TOKEN". `batchwright token --role viewer` prints one.'
-            )
+            raise NotAuthenticated(HOW_TO_AUTHENTICATE)
         caller: Any = request.auth or request.user
         caller.actor.require(least_role(view, request.method or ""))
         return True

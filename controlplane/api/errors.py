@@ -13,7 +13,7 @@ from rest_framework.response import Response
 
 from tenants.errors import Conflict, Forbidden, Refusal
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 CODES = {
     400: "invalid",
@@ -32,7 +32,7 @@ CODES = {
 def error_response(error: Exception, context: dict[str, Any]) -> Response:
     status, message, field = _described(error)
     if status >= 500:
-        logger.error("%s failed.", context["request"].path, exc_info=error)
+        log.error("%s failed.", context["request"].path, exc_info=error)
     headers = {401: {"WWW-Authenticate": "Bearer"}, 503: {"Retry-After": "5"}}.get(status)
     return Response(_body(status, message, field), status, headers=headers)
 

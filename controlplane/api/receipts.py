@@ -6,14 +6,14 @@ from datetime import timedelta
 from typing import Any
 
 import orjson
-from django.db import transaction
 from django.utils import timezone
 from rest_framework.request import Request
 from rest_framework.response import Response
 
 from tenants import fields as check
 from tenants.errors import Conflict
-from tenants.models import Receipt, Token
+from tenants.locks import locked
+from tenants.models import Receipt
 
 HEADER = "Idempotency-Key"
 KEPT_FOR = timedelta(hours=24)
@@ -25,9 +25,9 @@ def once(handler: Callable[..., Response], secrets: Iterable[str]) -> Callable[.
     def handle(request: Request, *args: Any, **kwargs: Any) -> Response:
         key = check.checked_field(HEADER, request.headers[HEADER], check.text())
         request_digest = _digest(request)
-        with transaction.atomic():
-            # The lock makes a repeat wait for a first request that is still running.
-            token = Token.objects.select_for_update().get(pk=request.auth.pk)
+        token: Any = request.auth
+        # The lock makes a repeat wait for a first request that is still running.
+        with locked(f"receipts of token {token.pk}"):
             Receipt.objects.filter(created_at__lt=timezone.now() - KEPT_FOR).delete()
             if receipt := token.receipts.filter(key=key).first():
                 return _repeated(receipt, request_digest)

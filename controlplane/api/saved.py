@@ -3,7 +3,6 @@
 from abc import ABC, abstractmethod
 from typing import Any
 
-from django.db import transaction
 from django.db.models import Model
 from rest_framework import mixins
 from rest_framework.request import Request
@@ -12,6 +11,7 @@ from rest_framework.response import Response
 from controlplane.api.base import Routes
 from tenants.errors import Conflict, Invalid
 from tenants.fields import SLUG
+from tenants.locks import editing
 
 
 class SavedBySlugRoutes(mixins.ListModelMixin, mixins.RetrieveModelMixin, Routes, ABC):
@@ -21,7 +21,7 @@ class SavedBySlugRoutes(mixins.ListModelMixin, mixins.RetrieveModelMixin, Routes
     @abstractmethod
     def save(self, fields: dict[str, Any]) -> Model: ...
 
-    @transaction.atomic
+    @editing()
     def create(self, request: Request) -> Response:
         slug = request.data.get("slug")
         if isinstance(slug, str) and self.get_queryset().filter(slug=slug).exists():

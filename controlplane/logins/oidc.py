@@ -23,7 +23,7 @@ from tenants.errors import Forbidden, Refusal
 from tenants.models import User
 from tenants.people import create_user
 
-logger = logging.getLogger(__name__)
+log = logging.getLogger(__name__)
 
 _PROVIDER = Actor("(OIDC)", Role.ADMIN)
 
@@ -43,7 +43,7 @@ class Adapter(DefaultSocialAccountAdapter):
         raise ImmediateHttpResponse(redirect(wanted if is_ours and "/" in wanted else "/"))
 
     def on_authentication_error(self, request: HttpRequest, *_: Any, **cause: Any) -> NoReturn:
-        logger.warning("An OIDC login failed: %r", cause.get("exception") or cause.get("error"))
+        log.warning("An OIDC login failed: %r", cause.get("exception") or cause.get("error"))
         reason = f"{settings.OIDC_NAME} did not confirm who you are. Try again."
         raise ImmediateHttpResponse(refused(request, reason))
 
@@ -67,7 +67,7 @@ def _through(view: Any) -> Any:
         try:
             return view(request, provider_id)
         except RequestException as error:
-            logger.warning("The OIDC provider cannot be reached: %s", error)
+            log.warning("The OIDC provider cannot be reached: %s", error)
             return refused(request, f"{settings.OIDC_NAME} cannot be reached.", status=502)
 
     return ask_provider

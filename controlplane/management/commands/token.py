@@ -2,11 +2,11 @@ from datetime import datetime
 from typing import Any
 
 from django.core.management import CommandParser
-from django.db import transaction
 
 from controlplane.management import base
 from controlplane.management.expiry import add_name_and_expiry
 from tenants.access import CONSOLE, Role
+from tenants.locks import editing
 from tenants.people import create_token, script_user, user_named
 
 
@@ -20,7 +20,7 @@ class Command(base.Command):
         whose.add_argument("--tenant", help="the one tenant that the tenant role may see")
         add_name_and_expiry(parser)
 
-    @transaction.atomic
+    @editing()
     def handle(
         self,
         *,
