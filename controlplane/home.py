@@ -30,10 +30,13 @@ def demo_home() -> Path:
 
 def kept_secret(path: Path) -> str:
     """The secret in `path`, made on first use. Processes that start together get the same one."""
-    if not path.exists():
-        with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
-            draft.write(secrets.token_urlsafe(48))
-            draft.flush()
-            with suppress(FileExistsError):
-                os.link(draft.name, path)
-    return path.read_text().strip()
+    try:
+        if not path.exists():
+            with tempfile.NamedTemporaryFile("w", dir=path.parent) as draft:
+                draft.write(secrets.token_urlsafe(48))
+                draft.flush()
+                with suppress(FileExistsError):
+                    os.link(draft.name, path)
+        return path.read_text().strip()
+    except OSError as error:
+        raise ImproperlyConfigured(f"BATCHWRIGHT_HOME, {path}: {error.strerror}.") from error

@@ -8,6 +8,7 @@ import django
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management import execute_from_command_line, get_commands, load_command_class
 
+from controlplane.doctor import report
 from controlplane.home import demo_home
 from tenants.errors import Invalid
 from workers import logs
@@ -23,6 +24,11 @@ def run(arguments: list[str]) -> None:
         logs.configure(role=arguments[0] if arguments else "help")
         django.setup()
     except (ImproperlyConfigured, Invalid) as error:
+        if arguments[:1] == ["doctor"]:
+            print(
+                report.written(report.refused_settings(str(error)), as_json="--json" in arguments)
+            )
+            sys.exit(1)
         sys.exit(f"Error: {error}")
     if arguments in ([], ["help"], ["-h"], ["--help"]):
         print(_overview())

@@ -7,6 +7,7 @@ from controlplane.settings.billing import *  # noqa: F403
 from controlplane.settings.database import *  # noqa: F403
 from controlplane.settings.fleet import *  # noqa: F403
 from controlplane.settings.gateway import *  # noqa: F403
+from controlplane.settings.kubernetes import *  # noqa: F403
 from controlplane.settings.logins import *  # noqa: F403
 from controlplane.settings.pages import *  # noqa: F403
 from controlplane.settings.production import *  # noqa: F403

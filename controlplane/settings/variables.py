@@ -8,6 +8,9 @@ from django.core.exceptions import ImproperlyConfigured
 
 T = TypeVar("T")
 
+# The names that have been asked for, so that `doctor` can tell a misspelt one.
+READ: set[str] = set()
+
 _SWITCHES = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
     ("0", "false", "no", "off"), False
 )
@@ -15,6 +18,7 @@ _SWITCHES = dict.fromkeys(("1", "true", "yes", "on"), True) | dict.fromkeys(
 
 def setting(name: str, default: T, read: Callable[[str], T]) -> T:
     """BATCHWRIGHT_`name` as `read` understands it. `read` raises ValueError for a bad value."""
+    READ.add(name)
     text = os.environ.get(f"BATCHWRIGHT_{name}", "").strip()
     if not text:
         return default

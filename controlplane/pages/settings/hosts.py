@@ -14,6 +14,7 @@ from controlplane.pages.settings.tabs import tabs
 from tenants.access import Role
 from workers.billing.prices import set_always_paid
 from workers.fleet import actions
+from workers.fleet.troubles import Trouble, troubles
 from workers.models import Host
 
 _WORST_FIRST = (State.LOST, State.DRAINING, State.DRAINED, State.UP, State.STOPPED)
@@ -21,7 +22,8 @@ _WORST_FIRST = (State.LOST, State.DRAINING, State.DRAINED, State.UP, State.STOPP
 
 @page(Role.VIEWER)
 def listing(request: HttpRequest) -> HttpResponse:
-    hosts, gateways, found = fleet.hosts(), fleet.gateways(), _troubles()
+    hosts, gateways = fleet.hosts(), fleet.gateways()
+    found = sorted(troubles(), key=lambda trouble: not trouble.is_critical)
     machines = [host for host in hosts if not host.pool]
     pods: dict[str, Counter[str]] = defaultdict(Counter)
     for host in hosts:
@@ -63,11 +65,9 @@ def always_paid(request: HttpRequest, number: int) -> HttpResponse:
     return act(request, lambda: set_always_paid(host, paid, by=by), "Saved.", reverse("hosts"))
 
 
-def _troubles() -> list:
-    return []
-
-
-def _answer(found: list, hosts: list[fleet.HostRow], gateways: list[fleet.GatewayRow]) -> Answer:
+def _answer(
+    found: list[Trouble], hosts: list[fleet.HostRow], gateways: list[fleet.GatewayRow]
+) -> Answer:
     if found:
         worst = found[0]
         return Answer("bad" if worst.is_critical else "warn", f"{worst.title}.", worst.cure)

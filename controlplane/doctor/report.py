@@ -1,0 +1,72 @@
+"""What the checks found, as text or JSON. It needs no settings, since they may be the fault."""
+
+import json
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+
+from workers.redaction import redacted, secrets_in
+
+
+@dataclass(frozen=True)
+class Symptom:
+    what: str
+    cure: str
+    # Otherwise a warning: things work for now.
+    is_problem: bool = True
+
+
+@dataclass(frozen=True)
+class Result:
+    check: str
+    # None when it could not be checked.
+    symptoms: Sequence[Symptom] | None
+
+    @property
+    def outcome(self) -> str:
+        if self.symptoms is None:
+            return "skipped"
+        if any(symptom.is_problem for symptom in self.symptoms):
+            return "problem"
+        return "warning" if self.symptoms else "ok"
+
+
+def warning(what: str, cure: str) -> Symptom:
+    return Symptom(what, cure, is_problem=False)
+
+
+def refused_settings(reason: str) -> list[Result]:
+    return [Result("settings", [Symptom(reason, "Correct it. Until then no command starts.")])]
+
+
+def is_well(results: Sequence[Result]) -> bool:
+    return all(result.outcome in ("ok", "warning") for result in results)
+
+
+def written(results: Sequence[Result], *, as_json: bool) -> str:
+    secrets = secrets_in(os.environ)
+
+    def safe(one: Symptom) -> Symptom:
+        return Symptom(redacted(one.what, secrets), redacted(one.cure, secrets), one.is_problem)
+
+    shown = [Result(r.check, r.symptoms and [*map(safe, r.symptoms)]) for r in results]
+    return _json(shown) if as_json else _text(shown)
+
+
+def _json(results: Sequence[Result]) -> str:
+    checks = [
+        {"check": r.check, "outcome": r.outcome, "symptoms": [*map(asdict, r.symptoms or ())]}
+        for r in results
+    ]
+    return json.dumps({"ok": is_well(results), "checks": checks})
+
+
+def _text(results: Sequence[Result]) -> str:
+    lines = []
+    for result in results:
+        lines.append(f"{result.outcome:<8} {result.check}")
+        for symptom in result.symptoms or ():
+            lines += [f"{'':<11}{symptom.what}", f"{'':<11}-> {symptom.cure}"]
+    if any(result.symptoms is None for result in results):
+        lines.append("\nThe skipped checks need the database.")
+    return "\n".join(lines)

@@ -1,0 +1,22 @@
+import sys
+from typing import Any
+
+from django.core.management import CommandParser
+
+from controlplane.doctor import report
+from controlplane.doctor.checkup import checkup
+from controlplane.management import base
+
+
+class Command(base.Command):
+    help = "Name what is wrong, and how to mend it."
+    needs_database = False
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument("--json", action="store_true", dest="as_json")
+
+    def handle(self, *, as_json: bool, **options: Any) -> None:
+        results = checkup()
+        self.stdout.write(report.written(results, as_json=as_json))
+        if not report.is_well(results):
+            sys.exit(1)
