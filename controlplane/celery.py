@@ -1,8 +1,27 @@
 """The Celery app. Its tasks are in each package's `tasks.py`."""
 
 from celery import Celery
+from kombu import Connection
+from kombu.exceptions import ChannelError, OperationalError
 
 app = Celery("batchwright")
 app.config_from_object("django.conf:settings", namespace="CELERY")
 app.set_default()
 app.autodiscover_tasks()
+
+
+def waiting_messages(broker: Connection, queue: str) -> int:
+    try:
+        return broker.default_channel.queue_declare(queue, passive=True).message_count
+    except ChannelError:  # A queue that is empty does not exist in Redis.
+        return 0
+
+
+def broker_fault() -> str:
+    """Why the broker cannot be used from here, or ""."""
+    with app.connection_for_write() as broker:
+        try:
+            waiting_messages(broker.ensure_connection(max_retries=0), "control")
+        except (OperationalError, OSError, *broker.connection_errors) as error:
+            return str(error)
+    return ""

@@ -5,7 +5,6 @@ from decimal import Decimal
 from typing import Any
 
 from django.conf import settings
-from django.db import transaction
 from django.utils import timezone
 
 from tenants import audit
@@ -13,6 +12,7 @@ from tenants import fields as check
 from tenants.access import Actor, Role
 from tenants.actions import tenant_named
 from tenants.errors import Conflict, Invalid, unknown
+from tenants.locks import editing
 from tenants.models import Tenant
 from workers.billing.prices import prices_of, set_pool_price
 from workers.models import Pool, StoredProfile
@@ -91,7 +91,7 @@ def pool_fields(pool: Pool) -> dict[str, Any]:
     } | serving
 
 
-@transaction.atomic
+@editing()
 def create_pool(fields: Mapping[str, Any], *, by: Actor, check_later: bool = False) -> Pool:
     """With `check_later`, call `check_new_pool` once the pools that its knobs name exist too."""
     by.require(Role.ADMIN)
@@ -108,11 +108,11 @@ def create_pool(fields: Mapping[str, Any], *, by: Actor, check_later: bool = Fal
     return pool
 
 
-@transaction.atomic
+@editing()
 def update_pool(pool: Pool, fields: Mapping[str, Any], *, by: Actor) -> Pool:
     """Set its tenants, price, gateway or scaler. Omitted fields stay."""
     by.require(Role.ADMIN)
-    _lock(pool)
+    pool.refresh_from_db()
     _refuse_archived(pool)
     given = check.checked(fields, MANAGED_CHECKS if pool.is_managed else POOL_CHECKS)
     if given.get("slug", pool.slug) != pool.slug:
@@ -126,11 +126,11 @@ def update_pool(pool: Pool, fields: Mapping[str, Any], *, by: Actor) -> Pool:
     return pool
 
 
-@transaction.atomic
+@editing()
 def archive_pool(pool: Pool, *, by: Actor) -> None:
     """It stops serving and its replicas end. Its bills stay."""
     by.require(Role.ADMIN)
-    _lock(pool)
+    pool.refresh_from_db()
     if pool.archived_at:
         return
     for other in Pool.objects.filter(archived_at=None, target="managed").exclude(pk=pool.pk):
@@ -143,18 +143,18 @@ def archive_pool(pool: Pool, *, by: Actor) -> None:
     audit.record(by, "pool.archived", f"pool:{pool.slug}")
 
 
-@transaction.atomic
+@editing()
 def restore_pool(pool: Pool, *, by: Actor) -> None:
     """Undo the archiving. It serves again, with the knobs that it had."""
     by.require(Role.ADMIN)
-    _lock(pool)
+    pool.refresh_from_db()
     if pool.archived_at:
         pool.archived_at = None
         pool.save(update_fields=["archived_at"])
         audit.record(by, "pool.restored", f"pool:{pool.slug}")
 
 
-@transaction.atomic
+@editing()
 def import_profile(
     pool: Pool, profile: Profile, *, by: Actor, device_type: str | None = None
 ) -> StoredProfile:
@@ -171,7 +171,7 @@ def import_profile(
     return stored
 
 
-@transaction.atomic
+@editing()
 def measure_again(pool: Pool, *, by: Actor) -> None:
     """Have a replica measure the pool's profile again. An imported one is left as it is."""
     by.require(Role.OPERATOR)
@@ -208,10 +208,6 @@ def _own_price(pool: Pool) -> Decimal | None:
     """Not its device type's, which an exported file would otherwise pin to the pool."""
     price = prices_of([pool]).get(pool.pk)
     return price.usd_per_device_hour if price and price.pool_id else None
-
-
-def _lock(pool: Pool) -> None:
-    pool.refresh_from_db(from_queryset=Pool.objects.select_for_update())
 
 
 def _refuse_archived(pool: Pool) -> None:

@@ -2,5 +2,6 @@
 
 from workers.billing import upkeep
 from workers.bulk import tasks as bulk
+from workers.fleet import tasks as fleet
 
-__all__ = ["bulk", "upkeep"]
+__all__ = ["bulk", "fleet", "upkeep"]

@@ -5,7 +5,6 @@ from collections.abc import Mapping
 from datetime import timedelta
 from typing import Any
 
-from django.db import transaction
 from django.utils import timezone
 
 from controlplane.alerts.sending import Message, Undelivered, apprise_service, send
@@ -15,6 +14,7 @@ from tenants import fields as check
 from tenants.access import Actor, Role
 from tenants.actions import tenant_named
 from tenants.errors import Conflict, Invalid
+from tenants.locks import editing
 from tuning.attaching import endpoint
 from workers.actions import pool_named
 
@@ -58,12 +58,12 @@ def destination_fields(destination: Destination) -> dict[str, Any]:
     return {name: getattr(destination, name) for name in _DESTINATION}
 
 
-@transaction.atomic
+@editing()
 def save_destination(fields: Mapping[str, Any], *, by: Actor) -> Destination:
     """Create or edit the destination with this slug. Omitted fields stay."""
     by.require(Role.ADMIN)
     given = check.checked(fields, _DESTINATION, required=["slug"])
-    destination = Destination.objects.select_for_update().filter(slug=given["slug"]).first()
+    destination = Destination.objects.filter(slug=given["slug"]).first()
     if destination is None:
         check.checked(fields, _DESTINATION, required=["type", "secret"])
         destination = Destination(min_severity=Alert.Severity.WARNING.value)
@@ -81,7 +81,7 @@ def save_destination(fields: Mapping[str, Any], *, by: Actor) -> Destination:
     return destination
 
 
-@transaction.atomic
+@editing()
 def delete_destination(destination: Destination, *, by: Actor) -> None:
     by.require(Role.ADMIN)
     if Destination.objects.filter(pk=destination.pk).delete()[0]:
@@ -99,7 +99,7 @@ def try_destination(destination: Destination, *, by: Actor) -> None:
         raise Conflict(str(error)) from None
 
 
-@transaction.atomic
+@editing()
 def silence(fields: Mapping[str, Any], *, by: Actor) -> Silence:
     """One that names no kind, tenant or pool silences every alert."""
     by.require(Role.OPERATOR)
@@ -113,7 +113,7 @@ def silence(fields: Mapping[str, Any], *, by: Actor) -> Silence:
     return made
 
 
-@transaction.atomic
+@editing()
 def end_silence(made: Silence, *, by: Actor) -> None:
     by.require(Role.OPERATOR)
     now = timezone.now()

@@ -1,6 +1,6 @@
 """The alerts, silences and destinations that an actor may see."""
 
-from django.db.models import Case, Exists, OuterRef, Q, QuerySet, Subquery, Value, When
+from django.db.models import Case, Exists, F, OuterRef, Q, QuerySet, Subquery, Value, When
 from django.utils import timezone
 
 from controlplane.models import Alert, Delivery, Destination, Silence
@@ -24,7 +24,7 @@ def visible_alerts(actor: Actor) -> QuerySet[Alert]:
     alerts = Alert.objects.filter(fired_at__isnull=False).select_related("tenant", "pool")
     if not actor.may(Role.VIEWER):
         alerts = alerts.filter(tenant=actor.tenant_id or 0)
-    return alerts.annotate(state=state).order_by("-fired_at", "-id")
+    return alerts.annotate(state=state).order_by(F("fired_at").desc(nulls_last=True), "-id")
 
 
 def visible_silences(actor: Actor) -> QuerySet[Silence]:

@@ -4,15 +4,14 @@ import logging
 from collections.abc import Callable, Iterable
 from datetime import datetime, timedelta
 
-from django.db import transaction
-
 from controlplane.alerts.burning import burning_slos
 from controlplane.alerts.condition import Condition
 from controlplane.alerts.pools import change_outcomes, drifted_pools, stale_data, waiting_proposals
 from controlplane.alerts.spending import capped_pools, strained_caps
+from controlplane.alerts.system import system_faults
 from controlplane.models import Alert, Delivery, Destination, Silence
+from tenants.locks import editing, locked
 from tenants.models import Tenant
-from workers.models import BillingSettings
 
 log = logging.getLogger(__name__)
 
@@ -27,6 +26,7 @@ _SOURCES: dict[str, Callable[[datetime], Iterable[Condition]]] = {
     "drift": drifted_pools,
     "proposal": waiting_proposals,
     "outcome": change_outcomes,
+    "system": system_faults,
 }
 
 
@@ -39,9 +39,7 @@ def watch(now: datetime) -> None:
             # Its alerts stay as they are, and the other sources still page.
             log.exception("The %s alerts could not be checked.", name)
             failed.add(name)
-    with transaction.atomic():
-        # The lock keeps two runs from both opening an alert.
-        BillingSettings.objects.select_for_update().get_or_create(pk=1)
+    with editing(shared=True), locked("alerts"):  # Or two runs would both open an alert.
         _follow(conditions, failed, now)
         _queue_messages(now)
         Alert.objects.filter(ended_at__lt=now - KEEP_ENDED).delete()

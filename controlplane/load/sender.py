@@ -13,6 +13,8 @@ import aiohttp
 import orjson
 import uvloop
 
+from workers.fleet.addresses import trusting
+
 NO_ANSWER = 0
 _ANSWER_WITHIN_S = 120
 _MOST_IN_FLIGHT = 10_000
@@ -46,7 +48,9 @@ class Sender:
     ) -> None:
         async with aiohttp.ClientSession(
             # Under the gateway's own keep-alive, so that no request meets a closing connection.
-            connector=aiohttp.TCPConnector(limit=_most_connections(), keepalive_timeout=3),
+            connector=aiohttp.TCPConnector(
+                limit=_most_connections(), keepalive_timeout=3, ssl=trusting()
+            ),
             timeout=aiohttp.ClientTimeout(total=_ANSWER_WITHIN_S),
         ) as session:
             in_flight: set[asyncio.Task[None]] = set()

@@ -4,6 +4,8 @@ import errno
 import socket
 from argparse import ArgumentParser, ArgumentTypeError
 
+from django.conf import settings
+
 from tenants.errors import Invalid
 
 _ANY = {"0.0.0.0": "127.0.0.1", "::": "::1"}
@@ -35,9 +37,30 @@ def require_free(host: str, number: int, flag: str) -> None:
             raise Invalid(f"Cannot listen on {host}:{number}: {error.strerror}.") from error
 
 
+def is_listening(host: str, number: int) -> bool:
+    try:
+        socket.create_connection((_ANY.get(host, host), number), timeout=2).close()
+    except OSError:
+        return False
+    return True
+
+
 def url(host: str, number: int) -> str:
     """How this machine reaches a server that listens on `host`."""
     return f"http://{_bracketed(_ANY.get(host, host))}:{number}"
+
+
+def gateway_url(host: str, number: int) -> str:
+    """BATCHWRIGHT_GATEWAY_URL, or else the URL of this process's gateway on `host`."""
+    plain = url(host, number)
+    return settings.GATEWAY_URL or (
+        plain.replace("http", "https", 1) if settings.TLS_CERT else plain
+    )
+
+
+def named(host: str) -> str:
+    """How other machines reach a server that listens on `host`."""
+    return socket.gethostname() if host in _ANY else host
 
 
 def names_of(host: str) -> list[str]:

@@ -25,7 +25,7 @@ _LOST_PEERS = {
     "keepalives_count": 3,
     "tcp_user_timeout": 10_000,
     "options": "-c tcp_keepalives_idle=4 -c tcp_keepalives_interval=2 -c tcp_keepalives_count=3 "
-    "-c tcp_user_timeout=10000",
+    "-c tcp_user_timeout=10000 -c idle_in_transaction_session_timeout=30000",
 }
 
 
@@ -40,7 +40,11 @@ def _postgresql(url: str) -> dict[str, Any]:
         raise ValueError(f"it must look like {example}, with the password %-encoded.") from None
     if not parsed["NAME"]:
         raise ValueError(f"it names no database. It must look like {example}.")
-    return {**parsed, "OPTIONS": _LOST_PEERS | parsed.get("OPTIONS", {})}
+    return {
+        **parsed,
+        "ENGINE": "controlplane.database.postgresql",
+        "OPTIONS": _LOST_PEERS | parsed.get("OPTIONS", {}),
+    }
 
 
 DATABASES: dict[str, dict[str, Any]] = {"default": setting("DATABASE_URL", _SQLITE, _postgresql)}

@@ -49,7 +49,8 @@ if REDIS_URL.startswith("rediss://"):
         "ssl_check_hostname": True,
         "ssl_ca_certs": TLS_CA or None,
     }
-CELERY_BEAT_SCHEDULER = "celery.beat:Scheduler"
+CELERY_BEAT_SCHEDULER = "controlplane.processes.scheduler:Scheduler"
+CELERY_DB_REUSE_MAX = 10_000  # Or each task would connect anew.
 CELERY_TASK_DEFAULT_QUEUE = "control"
 CELERY_TASK_IGNORE_RESULT = True
 CELERY_WORKER_ENABLE_REMOTE_CONTROL = False

@@ -8,11 +8,12 @@ from dataclasses import dataclass, field
 from datetime import timedelta
 
 from django.db.models import F, Q
-from django.utils import timezone
 
 from workers.bulk.actions import end_job
 from workers.bulk.lane import Never, NotNow, run_rows
 from workers.bulk.storing import Answer, store_answer
+from workers.fleet.addresses import gateway_urls
+from workers.fleet.vitals import database_now
 from workers.models import Job, JobChunk
 
 LEASE = timedelta(seconds=10)
@@ -27,6 +28,7 @@ MOST_CALLS_PER_JOB = 16
 @dataclass
 class _Feed:
     job: Job
+    gateway_url: str = ""
     most_calls: int = 1
     calls: dict[asyncio.Task[Answer], JobChunk] = field(default_factory=dict)
     retry_at: float = 0
@@ -51,22 +53,23 @@ class Runner:
                 for feed in self._feeds.values():
                     self._collect(feed)
         if self._feeds:
-            Job.objects.filter(leased_to=self._name).update(leased_until=timezone.now())
+            Job.objects.filter(leased_to=self._name).update(leased_until=database_now())
 
     def _renew(self) -> bool:
         """Lease the oldest open jobs, and drop those that have ended. False when there is none."""
         if time.monotonic() < self._renew_at:
             return True
-        self._renew_at, now = time.monotonic() + RENEW_EVERY_S, timezone.now()
+        self._renew_at, now = time.monotonic() + RENEW_EVERY_S, database_now()
         free = Job.objects.filter(Q(leased_to=self._name) | Q(leased_until__lte=now), ended_at=None)
         if oldest := list(free.order_by("id").values_list("id", flat=True)[:MOST_JOBS]):
             free.filter(pk__in=oldest).update(leased_to=self._name, leased_until=now + LEASE)
         leased = Job.objects.filter(pk__in=oldest, leased_to=self._name)
-        feeds = {}
+        feeds, urls = {}, gateway_urls() if oldest else {}
         for job in leased.select_related("tenant", "pool").annotate(
             replicas=F("pool__status__ready_replicas")
         ):
             feeds[job.pk] = self._feeds.pop(job.pk, _Feed(job))
+            feeds[job.pk].gateway_url = urls.get(job.pool.gateway, "")
             # One more than the replicas, so that none waits while an answer is being stored.
             feeds[job.pk].most_calls = min((job.replicas or 0) + 1, MOST_CALLS_PER_JOB)
         for ended in self._feeds.values():
@@ -82,7 +85,7 @@ class Runner:
         job, sent = feed.job, [chunk.pk for chunk in feed.calls.values()]
         waiting = job.chunks.filter(is_done=False).exclude(pk__in=sent).order_by("first_row")
         for chunk in waiting[:room]:
-            call = run_rows(job.tenant.slug, job.pool.slug, bytes(chunk.content))
+            call = run_rows(feed.gateway_url, job.tenant.slug, job.pool.slug, bytes(chunk.content))
             feed.calls[loop.create_task(call)] = chunk
 
     async def _any_answer(self) -> None:

@@ -1,11 +1,10 @@
 """What an operator does about a host or a gateway."""
 
-from django.db import transaction
-
 from tenants import fields as check
 from tenants.access import Actor, Role
 from tenants.audit import record
 from tenants.errors import Conflict, Invalid, unknown
+from tenants.locks import editing
 from workers.fleet.vitals import database_now
 from workers.models import Beat, GatewayLease, Host
 
@@ -18,7 +17,7 @@ def host_named(name: str) -> Host:
     return hosts[name]
 
 
-@transaction.atomic
+@editing()
 def set_drained(host: Host, is_drained: bool, *, by: Actor) -> None:
     """A drained host's replicas serve until others have taken their place."""
     by.require(Role.OPERATOR)
@@ -29,7 +28,7 @@ def set_drained(host: Host, is_drained: bool, *, by: Actor) -> None:
     record(by, "host.updated", f"host:{host}", drained=is_drained)
 
 
-@transaction.atomic
+@editing()
 def retire(name: str, *, by: Actor) -> None:
     """Stop waiting for the lost host, gateway or beat of this name, which ends its alert."""
     by.require(Role.OPERATOR)

@@ -1,12 +1,22 @@
 """What this process tells the others of its machine, and the one clock that they all share."""
 
 import shutil
-from datetime import datetime
-from typing import Any
+import time
+from datetime import datetime, timedelta
+from typing import Any, Generic, TypeVar
 
 from django.conf import settings
 from django.db import connection
 from django.utils import timezone
+
+from workers.models.fleet import LOST_AFTER, Vitals
+
+HEARTBEAT_S = 1
+# In the audit log: a gateway ended without storing all that it had counted.
+GAP = "gateway.gap"
+_TAKE_OVER_AFTER = timedelta(seconds=5)
+
+V = TypeVar("V", bound=Vitals)
 
 
 def database_now() -> datetime:
@@ -28,3 +38,48 @@ def own_vitals() -> dict[str, Any]:
         "disk_free_mib": round(shutil.disk_usage(settings.HOME).free / 2**20),
         "has_stopped": False,
     }
+
+
+class Heartbeat(Generic[V]):
+    """Holds a name for one process. Another that wants it stands by until this one is silent."""
+
+    def __init__(self, kind: type[V], name: str, holder: str) -> None:
+        self._kind, self._name, self._holder = kind, name, holder
+        self._reached_s: float | None = None
+        self._doubt_until_s = 0.0
+        self.row: V | None = None  # None while it does not hold the name.
+        self.predecessor: V | None = None  # The row as it was when this process took it over.
+
+    @property
+    def trusts_silence(self) -> bool:
+        """False just after the database was out of reach, which silences every process alike."""
+        return time.monotonic() >= self._doubt_until_s
+
+    def beat(self, **fields: Any) -> bool:
+        """Call it every HEARTBEAT_S. Returns whether this process holds the name."""
+        fields = own_vitals() | {"holder": self._holder} | fields
+        now_s = time.monotonic()
+        if self._reached_s and now_s - self._reached_s > _TAKE_OVER_AFTER.total_seconds() / 2:
+            self._doubt_until_s = now_s + LOST_AFTER.total_seconds()
+        rows = self._kind._default_manager.filter(name=self._name)
+        if not (self.row and rows.filter(holder=self._holder).update(**fields)):
+            self.row = self._take(fields)
+        self._reached_s = now_s
+        return self.row is not None
+
+    def release(self) -> None:
+        rows = self._kind._default_manager.filter(name=self._name, holder=self._holder)
+        rows.update(has_stopped=True)
+
+    def _take(self, fields: dict[str, Any]) -> V | None:
+        rows = self._kind._default_manager
+        row, is_new = rows.get_or_create(name=self._name, defaults=fields)
+        if is_new:
+            return row
+        is_silent = fields["heartbeat_at"] - row.heartbeat_at > _TAKE_OVER_AFTER
+        is_free = row.has_stopped or row.holder == self._holder
+        unchanged = rows.filter(pk=row.pk, holder=row.holder, heartbeat_at=row.heartbeat_at)
+        if not (is_free or (is_silent and self.trusts_silence)) or not unchanged.update(**fields):
+            return None
+        self.predecessor = row
+        return row

@@ -25,6 +25,14 @@ def _health(gateway: Gateway, exchange: Exchange) -> None:
     exchange.respond_json({"status": "ok", "grpc_port": gateway.grpc_port})
 
 
+def _ready(gateway: Gateway, exchange: Exchange) -> None:
+    if gateway.is_standing_by or gateway.is_closing:
+        state = "is stopping" if gateway.is_closing else "stands by for another of its name"
+        exchange.reject(Rejection("unavailable", f"This gateway {state}."), is_logged=False)
+    else:
+        exchange.respond_json({"status": "ok"})
+
+
 _MODEL = r"/v2/models/([^/]+)(?:/versions/[^/]+)?"
 _ROUTES: list[tuple[str, bytes, Handler]] = [
     (r"/v1/([^/]+)/([^/]+)/infer", b"POST", infer.infer),
@@ -38,6 +46,7 @@ _ROUTES: list[tuple[str, bytes, Handler]] = [
     (r"/metrics", b"GET", metrics.metrics),
     (r"/bulk", b"POST", bulk.run_rows),
     (r"/healthz", b"GET", _health),
+    (r"/readyz", b"GET", _ready),
 ]
 
 

@@ -19,7 +19,7 @@ from workers.models import WINDOW_S
 log = logging.getLogger(__name__)
 
 _STATUS_EVERY_S = 1
-_WINDOWS_EVERY_S = 2
+WINDOWS_EVERY_S = 2
 _THIN_EVERY_S = 60
 # With more rows than this, a window is written only at its end, so as not to slow serving.
 _ROWS_KEPT_FRESH = 250
@@ -38,6 +38,10 @@ class Books:
         self._status_at_s = self._windows_at_s = self._caps_at_s = -inf
         self._thinned_at_s = monotonic()
         self._window_number = 0.0
+
+    @property
+    def fault(self) -> str:
+        return self._database.fault_of(store.write_windows)
 
     async def keep(self) -> None:
         """Do whatever is due. Call it several times a second."""
@@ -59,7 +63,7 @@ class Books:
 
     async def read_caps(self) -> None:
         catalog = self._gateway.catalog
-        if catalog is not self._caps_read_for or monotonic() - self._caps_at_s >= _WINDOWS_EVERY_S:
+        if catalog is not self._caps_read_for or monotonic() - self._caps_at_s >= WINDOWS_EVERY_S:
             self._caps_read_for, self._caps_at_s = catalog, monotonic()
             self._gateway.allow(await self._database.run(allowances))
 
@@ -72,7 +76,7 @@ class Books:
 
     async def _store(self) -> None:
         is_few, number = self._rows_per_window() <= _ROWS_KEPT_FRESH, time() // WINDOW_S
-        is_stale = is_few and monotonic() - self._windows_at_s >= _WINDOWS_EVERY_S
+        is_stale = is_few and monotonic() - self._windows_at_s >= WINDOWS_EVERY_S
         if is_stale or number != self._window_number:
             self._windows_at_s, self._window_number = monotonic(), number
             await self._write_windows(with_open=is_few)

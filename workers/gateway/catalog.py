@@ -1,15 +1,15 @@
 """Read the desired state from the database. The gateway serves from the last copy that it got."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
 from math import inf
 from typing import NamedTuple
 
-from django.db.models import OuterRef, Subquery
+from django.db.models import F, OuterRef, QuerySet, Subquery
 from django.utils import timezone
 
 from tenants.models import InferenceKey, Tenant, Token
-from workers.models import Pool, PoolStatus, Replica, Slo
+from workers.models import Pool, Replica, Slo
 from workers.models.slo import MAIN_SLO
 from workers.profiles import stored_profile_of
 from workers.scheduling.knobs import Knobs
@@ -37,6 +37,8 @@ class PoolEntry:
     profile_points: list[dict] | None
     twin_replicas: int | None
     start_up_s: float
+    # By its last gateway. The next goes on from there, and so stops no replica under load.
+    wanted_replicas: int = field(default=1, compare=False)
 
 
 @dataclass(frozen=True)
@@ -46,14 +48,18 @@ class Catalog:
     keys: dict[str, tuple[int, float]]  # Digest -> the tenant, and when the key expires.
     tokens: dict[str, float]  # Digest -> when it expires. These may read the metrics.
     caps: list[tuple]  # Only compared, so that a new cap is fetched at once.
+    elsewhere: dict[str, str] = field(default_factory=dict)  # Other gateways' pools, by slug.
 
 
-def read_catalog() -> Catalog:
+def read_catalog(gateway: str | None) -> Catalog:
+    """None is a gateway that stands by, and has no pools."""
+    pools = Pool.objects.filter(archived_at=None, target="managed")
     keys = InferenceKey.objects.filter(revoked_at=None, tenant__archived_at=None)
     tokens = Token.objects.filter(revoked_at=None, owner__is_active=True, owner__tenant=None)
     capped = Tenant.objects.exclude(on_cap=Tenant.OnCap.ALERT)
     return Catalog(
-        pools=_pools(),
+        pools=_pools(pools.filter(gateway=gateway)),
+        elsewhere=dict(pools.exclude(gateway=gateway).values_list("slug", "gateway")),
         keys={
             digest: (tenant_id, _epoch_s(expires_at))
             for digest, tenant_id, expires_at in keys.values_list("digest", "tenant", "expires_at")
@@ -62,12 +68,6 @@ def read_catalog() -> Catalog:
         tokens={d: _epoch_s(at) for d, at in tokens.values_list("digest", "expires_at")},
         caps=list(capped.values_list("id", "monthly_cap_usd", "on_cap")),
     )
-
-
-def last_wanted_replicas() -> dict[int, int]:
-    """By pool. A gateway that restarts goes on from there, and stops no replica under load."""
-    recent = PoolStatus.objects.filter(reported_at__gte=timezone.now() - timedelta(minutes=1))
-    return dict(recent.values_list("pool", "wanted_replicas"))
 
 
 def _tenants() -> list[TenantEntry]:
@@ -81,22 +81,28 @@ def _tenants() -> list[TenantEntry]:
     return [TenantEntry(*row, further.get(row[0], ())) for row in rows]
 
 
-def _pools() -> list[PoolEntry]:
+def _pools(own: QuerySet[Pool]) -> list[PoolEntry]:
     members: dict[int, set[int]] = {}
     for pool_id, tenant_id in Pool.tenants.through.objects.values_list("pool", "tenant"):
         members.setdefault(pool_id, set()).add(tenant_id)
     newest = Replica.objects.filter(pool=OuterRef("pk"), ready_at__isnull=False).order_by("-pk")[:1]
-    pools = Pool.objects.filter(archived_at=None, target="managed").annotate(
+    pools = own.annotate(
         started_at=Subquery(newest.values("started_at")),
         ready_at=Subquery(newest.values("ready_at")),
+        wanted=F("status__wanted_replicas"),
     )
     return [
-        _entry(pool, members.get(pool.pk, set()), pool.started_at, pool.ready_at) for pool in pools
+        _entry(pool, members.get(pool.pk, set()), pool.started_at, pool.ready_at, pool.wanted)
+        for pool in pools
     ]
 
 
 def _entry(
-    pool: Pool, tenant_ids: set[int], started_at: datetime, ready_at: datetime | None
+    pool: Pool,
+    tenant_ids: set[int],
+    started_at: datetime,
+    ready_at: datetime | None,
+    wanted: int | None,
 ) -> PoolEntry:
     profile = stored_profile_of(pool)
     sized_at = pool.twin_replicas_at
@@ -111,6 +117,7 @@ def _entry(
         profile_points=profile.points if profile else None,
         twin_replicas=pool.twin_replicas if twin_is_fresh else None,
         start_up_s=(ready_at - started_at).total_seconds() if ready_at else 0,
+        wanted_replicas=wanted or 1,
     )
 
 

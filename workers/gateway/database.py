@@ -21,7 +21,11 @@ class DatabaseThread:
     def __init__(self, job: str) -> None:
         self._job = job
         self._executor = ThreadPoolExecutor(1)
-        self._failing: set[Callable] = set()
+        self._failing: dict[Callable, str] = {}
+
+    def fault_of(self, work: Callable) -> str:
+        """Why it failed the last time that it ran, or ""."""
+        return self._failing.get(work, "")
 
     async def run(self, work: Callable[..., T], *arguments: Any) -> T:
         loop = asyncio.get_running_loop()
@@ -39,9 +43,9 @@ class DatabaseThread:
                     error,
                     exc_info=not isinstance(error, Error),
                 )
-            self._failing.add(work)
+            self._failing[work] = str(error).strip().partition("\n")[0][:300]
             raise Unreachable from error
-        if self._failing == {work}:
+        if self._failing.keys() == {work}:
             log.info("The gateway can %s again.", self._job)
-        self._failing.discard(work)
+        self._failing.pop(work, None)
         return result

@@ -33,6 +33,8 @@ _SHED = "The pool is overloaded, and this request could no longer be answered in
 class Link(Protocol):
     def send(self, message: Message) -> None: ...
 
+    def ping(self) -> None: ...
+
     def abort(self) -> None: ...
 
 
@@ -43,6 +45,7 @@ class LinkedReplica:
     batch: list[Item] = field(default_factory=list)
     sent_ms: float = 0
     draining_since_ms: float | None = None
+    is_in_doubt: bool = False
 
 
 class Dispatcher:
@@ -77,6 +80,7 @@ class Dispatcher:
         if replica not in self.replicas:
             return
         self._leave(replica)
+        self._doubt_the_free()
         if batch := replica.batch:
             log.warning('Pool "%s" lost a batch of %d. %s.', self._slug, len(batch), cause)
             is_last_try = len(batch) == 1 and batch[0].was_lost
@@ -86,6 +90,12 @@ class Dispatcher:
             lost_us = (clock.now_ms() - replica.sent_ms) * 1000
             self._fail(batch, rejection if is_last_try else None, lost_us)
             self.wake()
+
+    def hear(self, replica: LinkedReplica) -> None:
+        """It has answered a ping."""
+        if replica.is_in_doubt and replica in self.replicas:
+            replica.is_in_doubt = False
+            self._release(replica)
 
     def finish(self, replica: LinkedReplica, answer: Result | Failure) -> None:
         batch, replica.batch = replica.batch, []
@@ -148,6 +158,13 @@ class Dispatcher:
         self._retries.clear()
         self.bulk.runs.clear()
         return items + self._scheduler.take_all()
+
+    def _doubt_the_free(self) -> None:
+        """Replicas die together with their host, and an input that is lost twice gets the blame."""
+        doubted, self._free = self._free, []
+        for replica in doubted:
+            replica.is_in_doubt = True
+            replica.link.ping()
 
     def _reconsider(self, replica: LinkedReplica) -> None:
         if replica in self._free:

@@ -19,16 +19,16 @@ from workers.scheduling.routing import may_spill
 
 
 class Gateway:
-    def __init__(self, wanted_replicas: dict[int, int]) -> None:
+    def __init__(self) -> None:
         self.catalog = Catalog([], [], {}, {}, [])
         self.accounts: dict[int, Account] = {}
         self.pools: dict[str, ServedPool] = {}
         self.archived: list[ServedPool] = []  # Kept until they are empty and their windows stored.
         self.installation = Budget("this installation")
         self.is_closing = False
+        self.is_standing_by = True  # Until it holds its name.
         self.is_on_loopback = False
         self.grpc_port: int | None = None
-        self._wanted_replicas = wanted_replicas
         self._max_inputs = settings.MAX_INPUTS
         self._max_waiting_bytes = settings.MAX_WAITING_MIB * 2**20
 
@@ -46,8 +46,7 @@ class Gateway:
         for entry in catalog.pools:
             pool = self.pools.get(entry.slug) or self._restore(entry.id)
             if pool is None:
-                wanted = self._wanted_replicas.pop(entry.id, 1)
-                self.pools[entry.slug] = ServedPool(entry, wanted, self.installation, self._rehome)
+                self.pools[entry.slug] = ServedPool(entry, self.installation, self._rehome)
             elif terms_differ or entry != pool.entry:
                 pool.configure(entry)
 
@@ -81,7 +80,7 @@ class Gateway:
     def pool_of(self, account: Account, slug: str) -> ServedPool:
         pool = self.pools.get(slug)
         if pool is None:
-            raise Rejection("not_found", f'This gateway serves no pool "{slug[:100]}".')
+            raise self._not_here(slug)
         if account.id not in pool.entry.tenant_ids:
             raise Rejection("forbidden", f'Tenant "{account.slug}" was not given pool "{slug}".')
         return pool
@@ -212,6 +211,13 @@ class Gateway:
             self.pools[pool.slug] = pool
             pool.is_archived = pool.dispatcher.is_closing = False
         return pool
+
+    def _not_here(self, slug: str) -> Rejection:
+        where = self.catalog.elsewhere.get(slug)
+        if where == settings.GATEWAY_NAME:
+            return Rejection("unavailable", "This gateway stands by for another of its name.")
+        there = f' It is on the gateway "{where}".' if where else ""
+        return Rejection("not_found", f'This gateway serves no pool "{slug[:100]}".{there}')
 
     def _is_ready(self, slug: str) -> bool:
         return slug in self.pools and bool(self.pools[slug].dispatcher.replicas)

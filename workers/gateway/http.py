@@ -5,7 +5,10 @@ It also hides a caller that hangs up, whose request must never run.
 """
 
 import asyncio
-from collections import deque
+import logging
+import re
+import secrets
+from collections import defaultdict, deque
 from collections.abc import Callable
 from http import HTTPStatus
 from typing import Any, Protocol, cast
@@ -15,6 +18,9 @@ import orjson
 
 from workers.gateway.orders import Order
 from workers.gateway.rejections import Rejection, rejection_for
+from workers.seldom import Seldom
+
+log = logging.getLogger(__name__)
 
 JSON = b"content-type: application/json\r\n"
 
@@ -24,6 +30,9 @@ _IDLE_S = 75
 # After refusing a request midway, time for the caller to finish sending and read why.
 _LINGER_S = 5
 _STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in HTTPStatus}
+_REQUEST_ID = re.compile(rb"[\w.-]{1,100}")
+# By error code. An overloaded pool turns thousands away each second.
+_complaints: dict[str, Seldom] = defaultdict(lambda: Seldom(0.2))
 
 
 class Exchange:
@@ -50,8 +59,19 @@ class Exchange:
     def respond_json(self, value: Any) -> None:
         self.respond(200, orjson.dumps(value))
 
-    def reject(self, rejection: Rejection) -> None:
+    def reject(self, rejection: Rejection, *, is_logged: bool = True) -> None:
         headers = JSON
+        if not _REQUEST_ID.fullmatch(self.headers.get(b"x-request-id", b"")):
+            self.headers[b"x-request-id"] = secrets.token_hex(8).encode()
+        if is_logged and rejection.status >= 500 and _complaints[rejection.code].is_due():
+            # Not the message, in which a model may quote its input.
+            log.warning(
+                "%s answered %d (%s).",
+                self.target.partition(b"?")[0].decode("ascii", "replace")[:200],
+                rejection.status,
+                rejection.code,
+                extra={"request_id": self.headers[b"x-request-id"].decode()},
+            )
         if rejection.retry_after_s:
             headers += b"retry-after: %d\r\n" % rejection.retry_after_s
         elif rejection.status == 401:
@@ -180,6 +200,10 @@ class Connection(asyncio.Protocol):
         self._unanswered.popleft()
         exchange.order = None
         self._idle_s = 0
+        if (request_id := exchange.headers.get(b"x-request-id")) and _REQUEST_ID.fullmatch(
+            request_id
+        ):
+            headers += b"x-request-id: %b\r\n" % request_id
         closes = self._is_last or not exchange.keeps_alive
         if closes:
             headers += b"connection: close\r\n"

@@ -14,12 +14,15 @@ from websockets.server import ServerProtocol
 from workers.gateway.dispatch import Dispatcher, LinkedReplica
 from workers.gateway.gateway import Gateway
 from workers.runtime import protocol
+from workers.runtime.sockets import notice_loss
 
 log = logging.getLogger(__name__)
 
 # What a peer may send, and how long it may take, before it has proved who it is.
 _GREETING_BYTES = 16 * 2**10
 _GREETING_S = 5
+# How long a batch waits on a host that is cut off.
+_LOST_AFTER_S = 5
 
 
 def is_link_secret(offered: object) -> bool:
@@ -39,6 +42,7 @@ class ReplicaLink(asyncio.Protocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast("asyncio.Transport", transport)
         self._deadline = asyncio.get_running_loop().call_later(_GREETING_S, self.abort)
+        notice_loss(transport.get_extra_info("socket"), _LOST_AFTER_S)
 
     def connection_lost(self, error: Exception | None) -> None:
         self._deadline.cancel()
@@ -61,12 +65,20 @@ class ReplicaLink(asyncio.Protocol):
                 if event.fin:
                     whole, self._fragments = b"".join(self._fragments), []
                     self._receive(whole)
+            elif isinstance(event, Frame) and event.opcode is Opcode.PONG and self._joined:
+                dispatcher, replica = self._joined
+                dispatcher.hear(replica)
         self._flush()
 
     def send(self, message: protocol.Message) -> None:
         frame = protocol.encode(message)
         if self._websocket.state is State.OPEN:  # Otherwise its loss is about to be seen.
             self._websocket.send_binary(frame)
+            self._flush()
+
+    def ping(self) -> None:
+        if self._websocket.state is State.OPEN:
+            self._websocket.send_ping(b"")
             self._flush()
 
     def abort(self) -> None:

@@ -41,7 +41,6 @@ class ServedPool:
     def __init__(
         self,
         entry: PoolEntry,
-        wanted_replicas: int,
         installation: Budget,
         rehome: Callable[[Item], bool],
     ) -> None:
@@ -57,7 +56,7 @@ class ServedPool:
         self.dispatcher = Dispatcher(entry.slug, self.scheduler, self.outcomes)
         self.last_arrivals_ms: dict[Account, float] = {}  # Of every tenant that has come here.
         self._rehome = rehome
-        self._autoscaler = Autoscaler(wanted_replicas)
+        self._autoscaler = Autoscaler(entry.wanted_replicas)
         self._arrivals = 0
         self._mark: Mark | None = None  # Set until the live revision has settled.
         self._settled_at_s: float | None = time()
@@ -160,6 +159,10 @@ class ServedPool:
         )
         self._arrivals = 0
         self._autoscaler.decide(now_ms / 1000, self.entry.knobs, demand)
+
+    @property
+    def needed_replicas(self) -> int:
+        return self._autoscaler.needed
 
     def status(self) -> Status:
         usable_batch = self._usable_batch()

@@ -15,14 +15,18 @@ import grpc
 import uvloop
 from django.conf import settings
 
+from workers.fleet.vitals import HEARTBEAT_S
+from workers.gateway import tls
 from workers.gateway.app import App
 from workers.gateway.books import Books
-from workers.gateway.catalog import last_wanted_replicas, read_catalog
+from workers.gateway.catalog import read_catalog
 from workers.gateway.database import DatabaseThread, Unreachable
 from workers.gateway.gateway import Gateway
 from workers.gateway.http import Connection
+from workers.gateway.lease import Lease
 from workers.gateway.rejections import Rejection
 from workers.gateway.routes import grpc_service
+from workers.seldom import Seldom
 
 log = logging.getLogger(__name__)
 
@@ -32,15 +36,18 @@ _MANY_TENANTS = 250
 _LAST_WRITE_TRIES = 3
 
 
-def run(host: str, port: int) -> None:
-    """Serve until SIGINT or SIGTERM."""
+def run(host: str, port: int, url: str) -> None:
+    """Serve until SIGINT or SIGTERM. `url` is where the other hosts are to reach it."""
     _tune_process()
-    uvloop.run(Server(Gateway(last_wanted_replicas())).serve(host, port))
+    uvloop.run(Server(Gateway(), Lease(url, host, port)).serve(host, port))
 
 
 class Server:
-    def __init__(self, gateway: Gateway) -> None:
+    def __init__(self, gateway: Gateway, lease: Lease) -> None:
         self._gateway = gateway
+        self._lease = lease
+        self._renewer = DatabaseThread("renew its lease")
+        self._standing_by = Seldom(600)
         self._books = Books(gateway)
         self._reader = DatabaseThread("read from the database")
         self._connections: set[Connection] = set()
@@ -52,11 +59,15 @@ class Server:
         loop = asyncio.get_running_loop()
         for number in (signal.SIGINT, signal.SIGTERM):
             loop.add_signal_handler(number, self._stopping.set)
+        secure = tls.server_context()
+        await self._renew()
         await self._refresh()
         with suppress(Unreachable):
             await self._books.read_caps()
         connect = partial(Connection, App(self._gateway), self._connections)
-        listener = await loop.create_server(connect, host, port, backlog=4096, start_serving=False)
+        listener = await loop.create_server(
+            connect, host, port, ssl=secure, backlog=4096, start_serving=False
+        )
         addresses = [ip_address(bound.getsockname()[0]) for bound in listener.sockets]
         self._gateway.is_on_loopback = all(address.is_loopback for address in addresses)
         if settings.GRPC_PORT != "off":
@@ -65,11 +76,13 @@ class Server:
         gc.freeze()  # Django's objects are for life, and need not be looked at again.
         async with asyncio.TaskGroup() as tasks:
             tasks.create_task(self._every(_CATALOG_EVERY_S, self._keep_fresh))
+            tasks.create_task(self._every(HEARTBEAT_S, self._renew))
             tasks.create_task(self._every(_TICK_S, self._books.keep))
             tasks.create_task(self._every(_TICK_S, self._tick))
             tasks.create_task(self._every(1, self._each_second))
             await self._stopping.wait()
             listener.close()
+            tasks.create_task(self._release())
             await self._drain()
             self._stopped.set()
         await self._close_books()
@@ -83,6 +96,22 @@ class Server:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._stopped.wait(), period_s)
 
+    async def _renew(self) -> None:
+        if self._stopping.is_set():
+            return
+        with suppress(Unreachable):
+            is_held = await self._renewer.run(self._lease.renew, self._books.fault)
+            self._gateway.is_standing_by = not is_held
+            if self._gateway.is_standing_by and self._standing_by.is_due():
+                log.warning(
+                    'Another gateway is "%s", so this one stands by.', settings.GATEWAY_NAME
+                )
+
+    async def _release(self) -> None:
+        """Before the drain, so that a gateway that stands by takes over meanwhile."""
+        with suppress(Unreachable):
+            await self._renewer.run(self._lease.release)
+
     async def _keep_fresh(self) -> None:
         if len(self._gateway.catalog.tenants) > _MANY_TENANTS:
             await asyncio.sleep(_CATALOG_EVERY_S)  # A long catalog is read half as often.
@@ -90,7 +119,8 @@ class Server:
 
     async def _refresh(self) -> None:
         with suppress(Unreachable):
-            catalog = await self._reader.run(read_catalog)
+            name = None if self._gateway.is_standing_by else settings.GATEWAY_NAME
+            catalog = await self._reader.run(read_catalog, name)
             if catalog != self._gateway.catalog:
                 self._gateway.configure(catalog)
 

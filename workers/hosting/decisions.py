@@ -38,12 +38,13 @@ def surplus(wanted: int, current: Sequence[R], outdated: Sequence[R]) -> list[R]
     return kept[wanted:] + stand_ins[uncovered:]
 
 
-def memory_needed_mib(profile: Profile | None, max_batch: int, device: Device) -> float:
+def memory_needed_mib(profile: Profile | None, max_batch: int, device_type: str) -> float:
     """The most that the profile shows for batches up to `max_batch`. Zero when it is not known."""
     points = profile.points if profile else ()
     covering = min((p.batch_size for p in points if p.batch_size >= max_batch), default=max_batch)
     peak_mib = max((p.memory_mib or 0 for p in points if p.batch_size <= covering), default=0)
-    return peak_mib + CUDA_CONTEXT_MIB if peak_mib and device.is_gpu else peak_mib
+    is_gpu = device_type.partition("-")[0] != "cpu"
+    return peak_mib + CUDA_CONTEXT_MIB if peak_mib and is_gpu else peak_mib
 
 
 @dataclass(frozen=True)

@@ -5,16 +5,23 @@ from typing import Any
 
 from django.db.models import F
 
+from workers.fleet.addresses import gateway_urls
 from workers.models import Pool, StoredProfile
 from workers.scheduling.knobs import Knobs
 
 
-@dataclass(frozen=True)
+@dataclass
 class Desired:
     pool: Pool
     knobs: Knobs
-    replicas: int
     model_version: str
+    # Empty until the pool's gateway has announced itself.
+    gateway_url: str
+    # On all hosts together.
+    total_replicas: int
+    # This host's share, and how many it may keep until other hosts have taken the rest over.
+    replicas: int = 0
+    kept_replicas: int = 0
     # By model version and device type: a replica that is rolling out still takes up its memory.
     profiles: dict[tuple[str, str], StoredProfile] = field(default_factory=dict)
 
@@ -24,14 +31,16 @@ class Desired:
         return model["runtime"] != "python" or model.get("example_input") is not None
 
 
-def read_desired() -> dict[int, Desired]:
+def read_desired(only: Pool | None = None) -> dict[int, Desired]:
     """The managed pools that are not archived, by id."""
     pools = Pool.objects.filter(target="managed", archived_at=None)
-    desired = {}
+    pools = pools.filter(pk=only.pk) if only else pools
+    desired, urls = {}, gateway_urls()
     for pool in pools.annotate(wanted=F("status__wanted_replicas")):
         knobs = pool.setting
-        replicas = min(max(pool.wanted or 0, knobs.min_replicas), knobs.max_replicas)
-        desired[pool.pk] = Desired(pool, knobs, replicas, pool.model_version)
+        total = min(max(pool.wanted or 0, knobs.min_replicas), knobs.max_replicas)
+        url = urls.get(pool.gateway, "")
+        desired[pool.pk] = Desired(pool, knobs, pool.model_version, url, total)
     for stored in StoredProfile.objects.filter(pool__in=pools).defer("points"):
         if stored.pool_id in desired:
             desired[stored.pool_id].profiles[stored.model_version, stored.device_type] = stored

@@ -9,7 +9,7 @@ import tempfile
 import time
 from contextlib import suppress
 from datetime import datetime
-from typing import Any
+from typing import IO, Any
 
 from django.utils import timezone
 
@@ -41,6 +41,7 @@ class ReplicaProcess:
         self._started = time.monotonic()
         self._stopped: float | None = None
         self._unread = b""
+        self._gateway_url = launch.gateway_url
         self._spawn(replica_environment(device.visible_as, threads))
 
     @property
@@ -69,6 +70,12 @@ class ReplicaProcess:
             self.state = State.DRAINING
             self._process.terminate()
 
+    def follow(self, gateway_url: str) -> None:
+        """Have it move to another gateway, with its model loaded."""
+        if gateway_url != self._gateway_url:
+            self._gateway_url = gateway_url
+            self._tell(gateway_url.encode() + b"\n")
+
     def kill(self, reason: str) -> None:
         self._error = reason
         self._process.kill()
@@ -77,7 +84,7 @@ class ReplicaProcess:
         reading, writing = os.pipe()
         self._reports = os.fdopen(reading, "rb", buffering=0)
         os.set_blocking(reading, False)
-        with os.fdopen(writing), tempfile.TemporaryFile() as shared:
+        with os.fdopen(writing), _shared_memory() as shared:
             self._pulse = Pulse(shared.fileno())
             passed = (writing, shared.fileno())
             self._process = subprocess.Popen(
@@ -88,9 +95,12 @@ class ReplicaProcess:
                 start_new_session=True,  # Ctrl-C must reach the worker alone, which then drains it.
             )
         self.pid = self._process.pid
+        self._tell(self.launch.to_line())
+
+    def _tell(self, line: bytes) -> None:
         assert self._process.stdin
         with suppress(BrokenPipeError):  # It has died already, and `poll` will say so.
-            self._process.stdin.write(self.launch.to_line())
+            self._process.stdin.write(line)
             self._process.stdin.flush()
 
     def _read_reports(self) -> None:
@@ -139,6 +149,13 @@ class ReplicaProcess:
             self.state, self.detail = State.STOPPED, self._error
         else:
             self.state, self.detail = State.FAILED, self._error or _how_it_ended(code)
+
+
+def _shared_memory() -> IO[bytes]:
+    """Not on a disk where that can be helped, since a full one would kill the replica."""
+    if sys.platform == "linux":
+        return os.fdopen(os.memfd_create("pulse"), "r+b")
+    return tempfile.TemporaryFile()
 
 
 def _how_it_ended(code: int) -> str:

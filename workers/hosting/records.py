@@ -1,33 +1,26 @@
-"""Write this host's Host, Replica and Hold rows."""
+"""Write this host's Replica and Hold rows."""
 
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict
 from datetime import timedelta
 from typing import Any
 
 from django.db import transaction
 from django.utils import timezone
 
+from workers.fleet.vitals import HEARTBEAT_S
 from workers.hosting.desired import Desired
-from workers.hosting.devices import Device
 from workers.hosting.process import ReplicaProcess
 from workers.models import Hold, Host, Replica
 
-HEARTBEAT_S = 1
 ENDED_REPLICAS_KEPT = timedelta(days=7)
 
 
 class Records:
     """What cannot be written now is written by a later call, so an outage loses no hold."""
 
-    def __init__(self, host_name: str, devices: Sequence[Device]) -> None:
-        with transaction.atomic():
-            self._host, _ = Host.objects.update_or_create(
-                name=host_name,
-                defaults={"devices": [asdict(d) for d in devices], "heartbeat_at": timezone.now()},
-            )
-            self._close_leftovers()
+    def __init__(self, host: Host) -> None:
+        self._host = host
         self._written: dict[ReplicaProcess, tuple[int, dict[str, Any]]] = {}
         self._refusals: dict[int, tuple[int, str]] = {}
         self._heartbeat_due = 0.0
@@ -35,15 +28,16 @@ class Records:
     def write(self, processes: Sequence[ReplicaProcess]) -> None:
         """An ended process needs to be passed only once."""
         changed = [p for p in processes if self._written.get(p, (0, None))[1] != _fields(p)]
-        if not changed and time.monotonic() < self._heartbeat_due:
+        if not processes or (not changed and time.monotonic() < self._heartbeat_due):
             return
         with transaction.atomic():
             written = self._written | {p: (self._save(p), _fields(p)) for p in changed}
             alive = {p: row for p, row in written.items() if not p.ended_at}
-            now = timezone.now()
-            ids = [replica_id for replica_id, _ in alive.values()]
-            Hold.objects.filter(replica__in=ids, end__lt=now).update(end=now)
-            Host.objects.filter(pk=self._host.pk).update(heartbeat_at=now)
+            now, rows = timezone.now(), dict(alive.values())
+            Hold.objects.filter(replica__in=rows, end__lt=now).update(end=now)
+            # Others close them while they take this host for lost.
+            for closed in Replica.objects.filter(pk__in=rows, ended_at__isnull=False):
+                Replica.objects.filter(pk=closed.pk).update(**rows[closed.pk])
         self._written, self._heartbeat_due = alive, time.monotonic() + HEARTBEAT_S
 
     def write_refusals(self, reasons: Mapping[int, str], desired: Mapping[int, Desired]) -> None:
@@ -74,34 +68,27 @@ class Records:
         return replica_id
 
     def _create(self, process: ReplicaProcess) -> int:
+        """A commit whose answer was lost is made again, and must not hold the device twice."""
         device = process.device
-        replica = Replica.objects.create(
+        replica, _ = Replica.objects.update_or_create(
             pool_id=process.pool_id,
             host=self._host,
-            model_version=process.model_version,
-            device=device.name,
             pid=process.pid,
             started_at=process.started_at,
-            **_fields(process),
+            defaults={"model_version": process.model_version, "device": device.name}
+            | _fields(process),
         )
-        Hold.objects.create(
+        held = f"{self._host.pk}/{device.name if device.is_gpu else f'cpu-{replica.pk}'}"
+        Hold.objects.get_or_create(
             pool_id=process.pool_id,
             replica=replica,
             host=self._host,
-            device=f"{self._host.pk}/{device.name if device.is_gpu else f'cpu-{replica.pk}'}",
+            device=held,
             device_type=device.device_type,
             start=process.started_at,
-            end=process.started_at,
+            defaults={"end": process.started_at},
         )
         return replica.pk
-
-    def _close_leftovers(self) -> None:
-        """Replicas die with their worker, so the last run's ended at their last heartbeat."""
-        for replica in Replica.objects.filter(host=self._host, ended_at=None):
-            hold = Hold.objects.filter(replica=replica).first()
-            replica.ended_at = hold.end if hold else replica.started_at
-            replica.state, replica.detail = Replica.State.STOPPED, "Its worker ended abruptly."
-            replica.save()
 
 
 def _fields(process: ReplicaProcess) -> dict[str, Any]:

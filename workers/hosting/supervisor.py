@@ -4,73 +4,96 @@ import logging
 import secrets
 import threading
 import time
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable
 
 from django.conf import settings
-from django.db import connection
+from django.db import Error, connection
 
 from workers.hosting import decisions
 from workers.hosting.decisions import Backoff, Room
-from workers.hosting.desired import Desired, read_desired
+from workers.hosting.desired import Desired
 from workers.hosting.devices import Device, find_devices
+from workers.hosting.duties import Duties
 from workers.hosting.process import ReplicaProcess, State
 from workers.hosting.profiles import ProfileKeeper, profiling_for
 from workers.hosting.records import Records
+from workers.models import Pool
 from workers.runtime.launch import Launch
 from workers.runtime.protocol import Hello
 from workers.scheduling.knobs import Knobs
+from workers.seldom import Seldom
 
 logger = logging.getLogger(__name__)
 
 TICK_S = 0.05
 READ_EVERY_S = 0.25
+# There may be hundreds of pods, and none has a count to follow.
+POD_READ_EVERY_S = 1
+RETRY_DATABASE_S = 1
 SHUTDOWN_DRAIN_S = 8
-LOG_EVERY_S = 30
 
 
 class Supervisor:
     """Each step fails alone, so replicas are replaced even while the database is down."""
 
-    def __init__(self) -> None:
+    def __init__(self, only: Pool | None = None) -> None:
+        """With `only`, it runs one replica of that pool, and takes no share of the others."""
+        self._only = only
         self._devices: list[Device] = []
+        self._duties: Duties | None = None
         self._records: Records | None = None
         self._profiles = ProfileKeeper()
         self._desired: dict[int, Desired] = {}
         self._processes: list[ReplicaProcess] = []
         self._backoffs: dict[tuple[int, str], Backoff] = defaultdict(Backoff)
         self._refusals: dict[int, str] = {}
-        self._read_at = self._log_at = 0.0
+        self._read_at = self._database_at = 0.0
+        self._complaint = Seldom(30)
+        self.ticked_s = time.monotonic()
+
+    @property
+    def is_serving(self) -> bool:
+        return any(process.is_serving for process in self._processes)
 
     def run(self, stopping: threading.Event) -> None:
         """Until `stopping` is set; then drains. Replicas die with the thread that calls this."""
         while not stopping.wait(TICK_S):
-            self._attempt(self._read, self._poll, self._write, self._reconcile)
+            self._attempt(self._poll)
+            self._with_database(self._read, self._write)
+            self._attempt(self._reconcile)
+            self.ticked_s = time.monotonic()
         self._shut_down()
         connection.close()
 
-    def _attempt(self, *steps: Callable[[], None]) -> None:
-        for step in steps:
-            try:
-                step()
-            except Exception:
-                connection.close()
-                if time.monotonic() >= self._log_at:
-                    self._log_at = time.monotonic() + LOG_EVERY_S
-                    logger.exception("The supervisor will try again.")
+    def _attempt(self, step: Callable[[], None]) -> bool:
+        """False when it was the database that failed."""
+        try:
+            step()
+        except Exception as error:
+            connection.close()
+            if self._complaint.is_due():
+                is_ours = not isinstance(error, Error)
+                logger.error("The supervisor will try again: %s", error, exc_info=is_ours)
+            return not isinstance(error, Error)
+        return True
+
+    def _with_database(self, *steps: Callable[[], None]) -> None:
+        """One that is out of reach takes seconds to say so, and the replicas need their turn."""
+        if time.monotonic() >= self._database_at and not all(map(self._attempt, steps)):
+            self._database_at = time.monotonic() + RETRY_DATABASE_S
 
     def _read(self) -> None:
         if time.monotonic() < self._read_at:
             return
-        self._read_at = time.monotonic() + READ_EVERY_S
-        if not self._devices:
+        self._read_at = time.monotonic() + (POD_READ_EVERY_S if self._only else READ_EVERY_S)
+        if not self._duties:
             self._devices = find_devices(settings.REPLICA_THREADS, settings.CPU_MEMORY_MIB)
-        self._records = self._records or Records(settings.HOST_NAME, self._devices)
-        desired = read_desired()
-        for pool in desired.values():
-            for stored in pool.profiles.values():
-                self._profiles.profile(stored)  # Now, so that placing a replica needs no query.
-        self._desired = desired
+            self._duties = Duties(self._devices, self._profiles, self._only)
+        self._duties.report()
+        if self._duties.host and not self._records:
+            self._records = Records(self._duties.host)
+        self._desired = self._duties.read(Counter(p.pool_id for p in self._alive()))
 
     def _poll(self) -> None:
         for process in self._alive():
@@ -113,18 +136,20 @@ class Supervisor:
         wanted = desired.replicas
         # One that measures again is an extra, and is stopped once it has: the others never pause.
         serving = [p for p in current if p not in measuring]
-        for process in decisions.surplus(wanted, serving, outdated):
+        for process in decisions.surplus(desired.kept_replicas, serving, outdated):
             process.stop()
         for process in outdated:
             if not process.is_loaded:
                 process.stop()
+        for process in processes:
+            process.follow(desired.gateway_url)
         backoff = self._backoffs[desired.pool.pk, desired.model_version]
         # While the first profile is measured, others would disturb it by loading.
         if (measuring and not serving) or time.monotonic() < backoff.until_s:
             return
         if len(current) < wanted:
             self._start(desired, may_measure=not measuring)
-        elif not measuring and self._is_stale(desired):
+        elif wanted and not (measuring or self._only) and self._is_stale(desired):
             self._start(desired, may_measure=True, only_to_measure=True)
 
     def _is_stale(self, desired: Desired) -> bool:
@@ -163,18 +188,21 @@ class Supervisor:
         if desired is None:
             return 0
         profile = self._profiles.profile(desired.profiles.get((model_version, device.device_type)))
-        return decisions.memory_needed_mib(profile, desired.knobs.max_batch, device)
+        return decisions.memory_needed_mib(profile, desired.knobs.max_batch, device.device_type)
 
     def _shut_down(self) -> None:
         for process in self._alive():
             process.stop()
         kill_at = time.monotonic() + SHUTDOWN_DRAIN_S
+        if self._duties:
+            self._with_database(self._duties.report_stopping, self._write)
         while self._alive():
             if time.monotonic() > kill_at:
                 for process in self._alive():
                     process.kill("Its worker stopped before it had drained.")
             time.sleep(TICK_S)
-            self._attempt(self._poll, self._write)
+            self._attempt(self._poll)
+        self._attempt(self._write)
 
     def _alive(self) -> list[ReplicaProcess]:
         return [process for process in self._processes if not process.ended_at]
@@ -196,11 +224,12 @@ def _launch(desired: Desired, device: Device, profile: str) -> Launch:
         memory_total_mib=device.memory_mib,
     )
     return Launch(
-        gateway_url=settings.GATEWAY_URL,
+        gateway_url=desired.gateway_url,
         hello=hello,
         model=desired.pool.model,
         profile=profile,
         model_path=[str(folder) for folder in settings.MODEL_PATH],
         allow_remote_code=settings.ALLOW_REMOTE_CODE,
         allow_pickle=settings.ALLOW_PICKLE,
+        tls_ca=settings.TLS_CA,
     )

@@ -18,6 +18,7 @@ class Migration(migrations.Migration):
             fields=[
                 ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
                 ('name', models.CharField(max_length=200, unique=True)),
+                ('holder', models.CharField(blank=True, max_length=300)),
                 ('heartbeat_at', models.DateTimeField()),
                 ('clock_ahead_s', models.FloatField(default=0)),
                 ('disk_free_mib', models.FloatField(null=True)),
@@ -54,12 +55,13 @@ class Migration(migrations.Migration):
             fields=[
                 ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
                 ('name', models.CharField(max_length=200, unique=True)),
+                ('holder', models.CharField(blank=True, max_length=300)),
                 ('heartbeat_at', models.DateTimeField()),
                 ('clock_ahead_s', models.FloatField(default=0)),
                 ('disk_free_mib', models.FloatField(null=True)),
                 ('has_stopped', models.BooleanField(default=False)),
                 ('url', models.CharField(max_length=500)),
-                ('holder', models.CharField(max_length=300)),
+                ('fault', models.CharField(blank=True, max_length=300)),
             ],
             options={
                 'abstract': False,
@@ -80,6 +82,7 @@ class Migration(migrations.Migration):
             fields=[
                 ('id', models.BigAutoField(auto_created=True, primary_key=True, serialize=False, verbose_name='ID')),
                 ('name', models.CharField(max_length=200, unique=True)),
+                ('holder', models.CharField(blank=True, max_length=300)),
                 ('heartbeat_at', models.DateTimeField()),
                 ('clock_ahead_s', models.FloatField(default=0)),
                 ('disk_free_mib', models.FloatField(null=True)),
@@ -150,6 +153,7 @@ class Migration(migrations.Migration):
             name='TaskRun',
             fields=[
                 ('name', models.CharField(max_length=200, primary_key=True, serialize=False)),
+                ('queue', models.CharField(max_length=10)),
                 ('began_at', models.DateTimeField()),
             ],
         ),
@@ -544,6 +548,10 @@ class Migration(migrations.Migration):
         migrations.AddIndex(
             model_name='replica',
             index=models.Index(fields=['pool', 'ended_at'], name='workers_rep_pool_id_f0c94f_idx'),
+        ),
+        migrations.AddIndex(
+            model_name='replica',
+            index=models.Index(fields=['ended_at'], name='workers_rep_ended_a_12a116_idx'),
         ),
         migrations.AddConstraint(
             model_name='share',

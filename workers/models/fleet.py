@@ -12,6 +12,8 @@ class Vitals(models.Model):
     """What a process says of itself and its machine. `workers.fleet.vitals` writes it."""
 
     name = models.CharField(max_length=200, unique=True)
+    # The process that has the name. Another that wants it stands by.
+    holder = models.CharField(max_length=300, blank=True)
     # By the database's clock, so that a machine whose own is wrong does not look lost.
     heartbeat_at = models.DateTimeField()
     clock_ahead_s = models.FloatField(default=0)
@@ -61,8 +63,8 @@ class GatewayLease(Vitals):
     """The one process that serves the pools assigned to a gateway's name."""
 
     url = models.CharField(max_length=500)
-    # The host and port of that process. Another with the same name stands by.
-    holder = models.CharField(max_length=300)
+    # Why it cannot store its windows, while it cannot.
+    fault = models.CharField(max_length=300, blank=True)
 
 
 class Beat(Vitals):
@@ -73,4 +75,5 @@ class TaskRun(models.Model):
     """When a periodic task last began, by the database's clock."""
 
     name = models.CharField(max_length=200, primary_key=True)
+    queue = models.CharField(max_length=10)
     began_at = models.DateTimeField()

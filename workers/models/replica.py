@@ -28,7 +28,7 @@ class Replica(models.Model):
     ended_at = models.DateTimeField(null=True)
 
     class Meta:
-        indexes = [models.Index(fields=["pool", "ended_at"])]
+        indexes = [models.Index(fields=["pool", "ended_at"]), models.Index(fields=["ended_at"])]
 
 
 class Hold(models.Model):

@@ -3,8 +3,11 @@
 from django.conf import settings
 from django.db import models
 
+from tenants.locks import locked
 from workers.models.pool import Pool
 from workers.models.replica import Hold
+
+HISTORY_LOCK = "history"
 
 
 class RollupState(models.Model):
@@ -27,9 +30,12 @@ class RollupState(models.Model):
 
     @classmethod
     def locked(cls) -> "RollupState":
-        """The row, held until the transaction ends, with its version raised but not yet saved."""
-        defaults = {"time_zone": settings.BILLING_ZONE.key}
-        state = cls.objects.select_for_update().get_or_create(pk=1, defaults=defaults)[0]
+        """The row, with its version raised but not yet saved. Call it in a transaction.
+
+        Until that ends, nothing else rolls up and no window is written.
+        """
+        with locked(HISTORY_LOCK):
+            state = cls.current()
         state.version += 1
         return state
 

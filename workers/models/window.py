@@ -1,11 +1,12 @@
 from collections.abc import Iterable
 from typing import ClassVar, Self
 
-from django.db import models, transaction
+from django.db import models
 
+from tenants.locks import locked
 from tenants.models import Tenant
 from workers.models.pool import Pool
-from workers.models.rollup import RollupState
+from workers.models.rollup import HISTORY_LOCK, RollupState
 
 WINDOW_S = 10
 
@@ -31,7 +32,7 @@ class Window(models.Model):
         abstract = True
 
     @classmethod
-    @transaction.atomic
+    @locked(HISTORY_LOCK, shared=True)
     def upsert(cls, windows: Iterable[Self]) -> None:
         """Write windows over their earlier versions. Writing one twice changes nothing."""
         rows = cls._default_manager

@@ -1,30 +1,35 @@
 """A replica: `python -m workers.runtime REPORT_FD PULSE_FD`, with a Launch on standard input."""
 
 import ctypes
-import logging
 import os
 import signal
 import sys
 import threading
+from typing import IO
 
 from tenants.errors import Refusal
+from workers import logs
 from workers.runtime.launch import Launch
 from workers.runtime.models.base import LoadError, Permissions
 from workers.runtime.models.loading import load_model
 from workers.runtime.profiling import measure_profile
 from workers.runtime.reports import Pulse, Reporter
-from workers.runtime.serving import Server
+from workers.runtime.serving import Destination, Server
 
 _PR_SET_PDEATHSIG = 1
 
 
 def main() -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(name)s: %(message)s")
+    logs.configure("replica")
+    logs.capture_prints()
     report, pulse = Reporter(int(sys.argv[1])), Pulse(int(sys.argv[2]))
-    launch = Launch.from_line(sys.stdin.buffer.readline())
-    _die_with_supervisor()
+    # Not sys.stdin, which Python cannot close at its exit while a thread is reading it.
+    supervisor = os.fdopen(0, "rb", closefd=False)
+    launch = Launch.from_line(supervisor.readline())
+    gateway = Destination(launch.gateway_url)
+    _follow(supervisor, gateway)
     try:
-        _run(launch, report, pulse)
+        _run(launch, gateway, report, pulse)
     except (LoadError, Refusal) as error:
         report(error=str(error))
         sys.exit(1)
@@ -33,24 +38,24 @@ def main() -> None:
         raise
 
 
-def _run(launch: Launch, report: Reporter, pulse: Pulse) -> None:
+def _run(launch: Launch, gateway: Destination, report: Reporter, pulse: Pulse) -> None:
     permissions = Permissions(launch.model_path, launch.allow_remote_code, launch.allow_pickle)
     model = load_model(launch.model, permissions, lambda text: report(detail=text))
     if launch.profile == "measure" and model.examples:
         profile = measure_profile(model, lambda text: report(state="profiling", detail=text))
         report(profile=profile.to_json())
-    server = Server(model, launch, report, pulse)
+    server = Server(model, launch, gateway, report, pulse)
     signal.signal(signal.SIGTERM, lambda *_: server.stop())
     report(is_loaded=True)
     server.run()
 
 
-def _die_with_supervisor() -> None:
-    """Standard input closes when the supervisor dies, however it dies."""
+def _follow(supervisor: IO[bytes], gateway: Destination) -> None:
+    """Go where it says, and die with it: the pipe closes however the supervisor ends."""
 
     def watch() -> None:
-        while os.read(0, 1):
-            pass
+        for line in supervisor:
+            gateway.url = line.decode().strip()
         os.killpg(os.getpid(), signal.SIGKILL)  # With any process that the model started.
 
     threading.Thread(target=watch, daemon=True).start()

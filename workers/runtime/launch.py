@@ -9,7 +9,10 @@ from workers.runtime.protocol import Hello
 
 @dataclass(frozen=True)
 class Launch:
-    """It travels on standard input, where no other user can read the secret."""
+    """It travels on standard input, where no other user can read the secret.
+
+    Each later line there is the URL of the gateway that the replica is to move to.
+    """
 
     gateway_url: str
     hello: Hello
@@ -19,6 +22,7 @@ class Launch:
     model_path: list[str] = field(default_factory=list)
     allow_remote_code: bool = False
     allow_pickle: bool = False
+    tls_ca: str = ""
 
     def to_line(self) -> bytes:
         return json.dumps(asdict(self)).encode() + b"\n"

@@ -11,21 +11,20 @@ from websockets.protocol import State
 from websockets.uri import parse_uri
 
 from workers.runtime import protocol
+from workers.runtime.sockets import notice_loss, trusting
 
 DIAL_TIMEOUT_S = 5
-# A gateway whose host has vanished closes nothing, so the kernel has to notice.
-_KEEPALIVE = {"TCP_KEEPIDLE": 5, "TCP_KEEPINTVL": 2, "TCP_KEEPCNT": 3, "TCP_USER_TIMEOUT": 30_000}
 
 
 class Link:
     """Every method raises OSError when the gateway cannot be reached or has closed the link."""
 
-    def __init__(self, gateway_url: str, hello: protocol.Hello) -> None:
+    def __init__(self, gateway_url: str, hello: protocol.Hello, tls_ca: str = "") -> None:
         uri = parse_uri("ws" + gateway_url.removeprefix("http") + protocol.PATH)
         self._websocket = ClientProtocol(uri, max_size=protocol.MAX_MESSAGE_BYTES)
         self._messages: deque[bytes] = deque()
         self._fragments: list[bytes] = []
-        self._socket = _dial(uri.host, uri.port, secure=uri.secure)
+        self._socket = _dial(uri.host, uri.port, trusting(tls_ca) if uri.secure else None)
         self._readable = select.poll()
         self._readable.register(self._socket, select.POLLIN)
         try:
@@ -88,13 +87,8 @@ class Link:
             raise ConnectionError(close.reason if close and close.reason else "it closed the link")
 
 
-def _dial(host: str, port: int, *, secure: bool) -> socket.socket:
+def _dial(host: str, port: int, tls: ssl.SSLContext | None) -> socket.socket:
     connection = socket.create_connection((host, port), DIAL_TIMEOUT_S)
     connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-    for name, value in _KEEPALIVE.items():
-        if hasattr(socket, name):
-            connection.setsockopt(socket.IPPROTO_TCP, getattr(socket, name), value)
-    if secure:
-        return ssl.create_default_context().wrap_socket(connection, server_hostname=host)
-    return connection
+    notice_loss(connection, within_s=15)
+    return tls.wrap_socket(connection, server_hostname=host) if tls else connection

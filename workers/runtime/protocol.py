@@ -8,7 +8,7 @@
     Drain                   ->                       at any time after Welcome
                             <-     Drained           once no batch is out, and none will follow
 
-A replica that is running a batch answers no ping, so the gateway must not rely on pings.
+A replica answers a ping only between batches.
 """
 
 from typing import Any, Literal, NamedTuple

@@ -3,6 +3,7 @@
 import logging
 import time
 from contextlib import closing
+from dataclasses import dataclass
 
 from workers.runtime.launch import Launch
 from workers.runtime.link import DIAL_TIMEOUT_S, Link
@@ -11,6 +12,7 @@ from workers.runtime.models.base import Model, is_out_of_memory, run_batch
 from workers.runtime.protocol import BadMessage, Batch, Drain, Drained, Failure, Result, encode
 from workers.runtime.reports import Pulse, Reporter
 from workers.runtime.sizes import input_size
+from workers.seldom import Seldom
 
 logger = logging.getLogger(__name__)
 
@@ -18,16 +20,27 @@ IDLE_WAIT_S = 0.2
 REDIAL_S = 0.2
 # Sampling this seldom keeps learning a profile off the cost of a fast model's batches.
 SAMPLE_EVERY_S = 0.05
-LOG_EVERY_S = 10
+# How long a gateway that the replica is leaving may take to let it go.
+LEAVE_WITHIN_S = 10
+
+
+@dataclass
+class Destination:
+    """Another thread changes it when the pool's gateway moves. Empty is none yet."""
+
+    url: str
 
 
 class Server:
-    def __init__(self, model: Model, launch: Launch, report: Reporter, pulse: Pulse) -> None:
+    def __init__(
+        self, model: Model, launch: Launch, gateway: Destination, report: Reporter, pulse: Pulse
+    ) -> None:
+        self._gateway = gateway
         self._model, self._launch, self._report, self._pulse = model, launch, report, pulse
         self._memory = MemoryMeter()
         self._is_stopping = False
         self._sample_at = 0.0 if launch.profile == "learn" else float("inf")
-        self._log_at = 0.0
+        self._complaint = Seldom(10)
         self._note = ""
 
     def stop(self) -> None:
@@ -36,28 +49,31 @@ class Server:
 
     def run(self) -> None:
         """The model stays loaded while the gateway is away."""
-        url, told = self._launch.gateway_url, ""
+        launch, told = self._launch, ""
         while not self._is_stopping:
             self._pulse.beat(4 * DIAL_TIMEOUT_S)
+            url = self._gateway.url
             try:
-                with closing(Link(url, self._launch.hello)) as link:
+                if not url:
+                    raise ConnectionError("it has not started")
+                with closing(Link(url, launch.hello, launch.tls_ca)) as link:
                     told, self._note = "", self._model.note
                     self._report(state="ready", is_linked=True, detail=self._note)
-                    self._serve(link)
+                    self._serve(link, url)
             except (OSError, BadMessage) as error:
-                detail = f"Waiting for the gateway at {url}: {error}"
+                detail = f"Waiting for the gateway{f' at {url}' if url else ''}: {error}"
                 if detail != told:
                     self._report(is_linked=False, detail=detail)
                 if told:  # The first try after a lost link is made at once.
                     time.sleep(REDIAL_S)
                 told = detail
 
-    def _serve(self, link: Link) -> None:
-        is_draining = False
+    def _serve(self, link: Link, url: str) -> None:
+        leave_by_s = None
         while True:
-            if self._is_stopping and not is_draining:
+            if leave_by_s is None and (self._is_stopping or self._gateway.url != url):
                 link.send(encode(Drain()))
-                is_draining = True
+                leave_by_s = time.monotonic() + LEAVE_WITHIN_S
             self._pulse.beat(IDLE_WAIT_S + 1)  # With a second for a busy host to wake it.
             message = link.receive(IDLE_WAIT_S)
             if isinstance(message, Batch):
@@ -66,7 +82,7 @@ class Server:
                 if self._model.note != self._note:
                     self._note = self._model.note
                     self._report(detail=self._note)
-            elif isinstance(message, Drained):
+            elif isinstance(message, Drained) or (leave_by_s and time.monotonic() > leave_by_s):
                 return
 
     def _answer(self, batch: Batch) -> bytes:
@@ -90,8 +106,7 @@ class Server:
             return Failure("out_of_memory", message or "Out of memory.", device_us)
         if isinstance(error, ValueError):
             return Failure("refused", message or "The model refused the input.", device_us)
-        if time.monotonic() >= self._log_at:
-            self._log_at = time.monotonic() + LOG_EVERY_S
+        if self._complaint.is_due():
             logger.error("The model of pool %s failed.", self._launch.hello.pool, exc_info=error)
         if isinstance(error, BadMessage):
             return Failure("failed", f"The model's output cannot be sent: {message}", device_us)

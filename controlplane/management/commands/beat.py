@@ -1,16 +1,24 @@
+from argparse import ArgumentParser
 from typing import Any
 
+from controlplane.alerts.watchdog import watching
 from controlplane.celery import app
 from controlplane.management import base
 from controlplane.processes.children import end_with_parent
+from controlplane.processes.probes import add_probe_flags, serve_probes, servers_fault
 from workers.periodic import SCHEDULE
 
 
 class Command(base.Command):
-    help = "Run only Celery beat, which sends the periodic tasks."
+    help = "Run only Celery beat, which sends the periodic tasks and the alerts."
 
-    def handle(self, **options: Any) -> None:
+    def add_arguments(self, parser: ArgumentParser) -> None:
+        add_probe_flags(parser)
+
+    def handle(self, host: str, port: int | None, **options: Any) -> None:
         end_with_parent()
+        serve_probes(host, port, ready=servers_fault)
         app.loader.import_default_modules()
         app.conf.beat_schedule = SCHEDULE
-        app.Beat(quiet=True).run()
+        with watching():
+            app.Beat(quiet=True).run()

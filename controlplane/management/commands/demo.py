@@ -7,7 +7,7 @@ from random import Random
 from typing import Any
 
 from django.conf import settings
-from django.db import connection, transaction
+from django.db import connection
 
 from controlplane.declared import save_pool
 from controlplane.home import demo_home
@@ -19,6 +19,7 @@ from controlplane.management.commands import up
 from tenants.access import CONSOLE
 from tenants.actions import create_tenant, update_tenant
 from tenants.errors import Conflict, Invalid
+from tenants.locks import editing
 from tenants.models import Tenant
 from tuning.engine.arrivals import Arrivals
 from tuning.files.arguments import add_trace_arguments, arrivals_from
@@ -126,7 +127,7 @@ class Command(up.Command):
             sender.send(story.looped(arrivals), stop)
 
 
-@transaction.atomic
+@editing()
 def _declare(slugs: Sequence[str], mode: str) -> bool:
     """Make the pool and its tenants, or find an earlier run's. True when the pool is new."""
     pool = Pool.objects.filter(slug=POOL).first()

@@ -17,4 +17,4 @@ class Command(base.Command):
 
         end_with_parent()
         addresses.require_free(host, port, "--port")
-        run(host, port)
+        run(host, port, addresses.gateway_url(addresses.named(host), port))

@@ -15,14 +15,15 @@ from controlplane.load.sender import NO_ANSWER
 from controlplane.load.texts import text_of
 from controlplane.load.trial import Trial, run_trial
 from controlplane.management import base
-from controlplane.processes import running
 from controlplane.reports.text import table, tallies_json, tallies_text
 from tenants.errors import Conflict, Invalid, unknown
 from tuning.engine.arrivals import Arrivals
 from tuning.files.arguments import add_trace_arguments, arrivals_from, number
 from workers.actions import pool_named
 from workers.arrivals import read_arrivals
-from workers.models import Pool
+from workers.fleet.addresses import gateway_urls
+from workers.fleet.vitals import database_now
+from workers.models import GatewayLease, Pool
 from workers.runtime.sizes import input_size
 
 _MOST_RECORDED = 5_000_000
@@ -54,10 +55,9 @@ class Command(base.Command):
             raise Invalid(f'Pool "{pool}" is attached, and loadtest sends only to the gateway.')
         arrivals, notes = _arrivals(pool, options)
         arrivals, input_of = _inputs(pool, arrivals, options["input"])
-        gateway_url = running.gateway_url()
-        if not running.is_healthy(gateway_url):
-            raise Conflict(f"No gateway answers at {gateway_url}. Start one with `batchwright up`.")
-        trial = run_trial(pool, arrivals, input_of, gateway_url)
+        if not any(g.is_up(database_now()) for g in GatewayLease.objects.filter(name=pool.gateway)):
+            raise Conflict(f'The gateway of "{pool}" is not running. Start `batchwright up`.')
+        trial = run_trial(pool, arrivals, input_of, gateway_urls()[pool.gateway])
         if trial.sent_late_p99_ms > _KEEPS_UP_MS:
             notes.append(
                 f"The sender fell {trial.sent_late_p99_ms:,.0f} ms behind at p99, and the measured "

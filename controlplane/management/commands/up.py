@@ -10,9 +10,10 @@ from django.utils import timezone
 
 from controlplane.management import base
 from controlplane.processes import addresses
+from controlplane.processes.addresses import is_listening
 from controlplane.processes.children import Child, children, stop_signal
 from controlplane.processes.progress import Progress
-from controlplane.processes.running import claim_home, is_healthy
+from controlplane.processes.running import claim_home
 from tenants.access import CONSOLE, Role
 from tenants.errors import Invalid
 from tenants.models import User
@@ -33,7 +34,7 @@ class Command(base.Command):
             raise Invalid(f"--port and --gateway-port are both {port}. They must differ.")
         addresses.require_free(host, port, "--port")
         addresses.require_free(host, gateway_port, "--gateway-port")
-        web_url, gateway_url = addresses.url(host, port), addresses.url(host, gateway_port)
+        web_url, gateway_url = addresses.url(host, port), addresses.gateway_url(host, gateway_port)
         stop = stop_signal()
         # The gateway stops before the workers: it needs their replicas to answer what is queued.
         first = [
@@ -42,7 +43,7 @@ class Command(base.Command):
             ["beat"],
         ]
         last = [["worker", "--queue", "control"], ["worker", "--queue", "work"]]
-        with claim_home(gateway_url):
+        with claim_home():
             self.prepare(**options)
             self.started_at = timezone.now()
             progress = Progress(web_url, self.started_at)
@@ -50,7 +51,9 @@ class Command(base.Command):
             with children(
                 first, last, environment={"BATCHWRIGHT_GATEWAY_URL": gateway_url}
             ) as ours:
-                while not (is_healthy(web_url) and is_healthy(gateway_url)) and not stop.wait(0.1):
+                while not (
+                    is_listening(host, port) and is_listening(host, gateway_port)
+                ) and not stop.wait(0.1):
                     _keep_running(ours)
                 if not stop.is_set():
                     self._welcome(web_url, gateway_url)
@@ -71,6 +74,8 @@ class Command(base.Command):
         admin = next((user for user in admins if user.has_usable_password()), None)
         if admin:
             return f"as {admin} (lost the password? `batchwright user {admin} --role admin`)"
+        if settings.PRODUCTION:  # Its output is a log, and no log holds a password.
+            return "with a login from `batchwright user NAME --role admin`"
         return self.new_login()
 
     def new_login(self) -> str:

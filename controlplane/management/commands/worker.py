@@ -1,14 +1,16 @@
 import os
-import socket
 import warnings
 from argparse import ArgumentParser
 from typing import Any, get_args
 
+from celery.apps import worker as celery_worker
 from celery.exceptions import SecurityWarning
+from django.conf import settings
 
 from controlplane.celery import app
 from controlplane.management import base
 from controlplane.processes.children import children, end_with_parent, stop_signal
+from controlplane.processes.probes import add_probe_flags, serve_probes, servers_fault
 from workers.periodic import Queue
 
 
@@ -22,9 +24,11 @@ class Command(base.Command):
             help="Run one of the two workers: `control` runs replicas and applies changes, "
             "and `work` plans and runs bulk jobs.",
         )
+        add_probe_flags(parser)
 
-    def handle(self, queue: Queue | None, **options: Any) -> None:
+    def handle(self, queue: Queue | None, host: str, port: int | None, **options: Any) -> None:
         end_with_parent()
+        serve_probes(host, port, ready=servers_fault)
         if queue:
             _run_worker(queue)
             return
@@ -36,16 +40,18 @@ class Command(base.Command):
 
 
 def _run_worker(queue: Queue) -> None:
-    if queue == "control":
+    if queue == "work":
+        os.nice(3)  # Yield to serving, but not so far that an overloaded pool never gets its plan.
+    elif settings.RUN_REPLICAS:
         from workers.hosting.bootstep import ReplicaSupervisor
 
         app.steps["worker"].add(ReplicaSupervisor)
-    else:
-        os.nice(3)  # Yield to serving, but not so far that an overloaded pool never gets its plan.
     warnings.simplefilter("ignore", SecurityWarning)  # It is about pickle, which is not accepted.
+    # Celery would print past the log as it stops.
+    celery_worker.safe_say = lambda *message: None
     # Threads, because nothing may fork once a replica's supervisor or a database connection exists.
     app.Worker(
-        hostname=f"{queue}@{socket.gethostname()}",
+        hostname=f"{queue}@{settings.HOST_NAME}",
         queues=[queue],
         pool_cls="threads",
         concurrency=4,

@@ -12,7 +12,7 @@ from workers.gateway.http import Connection
 
 def test_off_loopback_the_metrics_need_a_live_token():
     async def statuses():
-        gateway = Gateway({})
+        gateway = Gateway()
         gateway.configure(Catalog([], [], {}, {digest("live"): inf, digest("expired"): 1}, []))
         assert not gateway.is_on_loopback
         server = await asyncio.get_running_loop().create_server(

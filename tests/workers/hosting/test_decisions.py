@@ -4,7 +4,7 @@ import pytest
 
 from workers.hosting import decisions
 from workers.hosting.decisions import Room
-from workers.hosting.devices import Device, gpus_of
+from workers.hosting.devices import gpus_of
 from workers.hosting.learning import Learner
 from workers.scheduling.profile import Point, Profile
 
@@ -41,10 +41,10 @@ def test_a_serving_replica_stops_only_when_another_takes_its_place(
 
 def test_memory_is_that_of_the_smallest_profiled_batch_that_covers_max_batch():
     profile = Profile(Point(n, 1, 1, mib) for n, mib in [(1, 1000), (8, 2000), (64, 9000)])
-    assert decisions.memory_needed_mib(profile, 6, Device("cpu", "cpu", 1)) == 2000
-    assert decisions.memory_needed_mib(profile, 6, GPUS[0]) == 2600
-    assert decisions.memory_needed_mib(profile, 256, GPUS[0]) == 9600
-    assert decisions.memory_needed_mib(None, 6, GPUS[0]) == 0
+    assert decisions.memory_needed_mib(profile, 6, "cpu") == 2000
+    assert decisions.memory_needed_mib(profile, 6, GPUS[0].device_type) == 2600
+    assert decisions.memory_needed_mib(profile, 256, GPUS[0].device_type) == 9600
+    assert decisions.memory_needed_mib(None, 6, GPUS[0].device_type) == 0
 
 
 def test_replicas_spread_over_the_devices_that_they_fit_on():

@@ -10,6 +10,7 @@ import grpc
 from django.conf import settings
 
 from tenants.errors import Invalid
+from workers.gateway import tls
 from workers.gateway.gateway import Gateway
 from workers.gateway.http import bearer
 from workers.gateway.rejections import Rejection
@@ -57,7 +58,7 @@ def _listen(server: grpc.aio.Server, host: str, port: int) -> int | None:
         # Tried first with a plain socket, because gRPC prints a page about a busy port.
         family = socket.AF_INET6 if is_ipv6 else socket.AF_INET
         socket.create_server((host, port), family=family).close()
-        return server.add_insecure_port(f"[{host}]:{port}" if is_ipv6 else f"{host}:{port}")
+        return tls.add_grpc_port(server, f"[{host}]:{port}" if is_ipv6 else f"{host}:{port}")
     except (OSError, RuntimeError):
         return None
 

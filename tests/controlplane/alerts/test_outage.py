@@ -1,0 +1,56 @@
+from datetime import timedelta
+
+from django.utils import timezone
+
+from controlplane.alerts.delivery import deliver
+from controlplane.alerts.outage import Outage
+from controlplane.models import Alert, Silence
+
+TITLE = "The database cannot be used"
+BEGAN = timezone.now() - timedelta(minutes=10)
+
+
+def at(seconds):
+    return BEGAN + timedelta(seconds=seconds)
+
+
+def outage_through(*seconds):
+    outage = Outage()
+    outage.end(at(-1))
+    for second in seconds:
+        outage.go_on(at(second), "connection refused")
+    return outage
+
+
+def test_it_is_sent_once_with_no_query_and_ends_like_any_other(
+    hook, receiver, django_assert_num_queries
+):
+    outage = outage_through(0, 14)
+    assert receiver.posts == []
+    with django_assert_num_queries(0):
+        outage.go_on(at(15), "connection refused")
+        outage.go_on(at(50), "connection refused")
+    outage.end(at(60))
+    deliver()
+    assert receiver.told() == [("alert.fired", TITLE), ("alert.ended", TITLE)]
+    assert "connection refused" in receiver.posts[0].json["data"]["detail"]
+    assert list(Alert.objects.values_list("fired_at", "ended_at")) == [(at(15), at(60))]
+
+
+def test_a_restart_of_the_database_pages_nobody(hook, receiver):
+    outage_through(0, 10).end(at(12))
+    assert (receiver.posts, Alert.objects.count()) == ([], 0)
+
+
+def test_a_message_that_is_not_taken_is_tried_again_half_a_minute_later(hook, receiver):
+    receiver.statuses = [500]
+    outage_through(0, 15, 20, 45, 80)
+    assert len(receiver.posts) == 2
+
+
+def test_a_silence_holds_it_back(hook, receiver):
+    Silence.objects.create(kind="system", ends_at=at(100))
+    outage = outage_through(0, 20)
+    assert receiver.posts == []
+    outage.go_on(at(101), "connection refused")
+    assert receiver.told() == [("alert.fired", TITLE)]

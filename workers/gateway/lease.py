@@ -1,0 +1,57 @@
+"""Hold the gateway's name, so that its pools have one gateway at a time."""
+
+from datetime import UTC, datetime, timedelta
+
+from django.conf import settings
+from django.db import transaction
+
+from tenants import audit
+from tenants.access import Actor, Role
+from workers.fleet.vitals import GAP, Heartbeat
+from workers.gateway.books import WINDOWS_EVERY_S
+from workers.models import WINDOW_S, GatewayLease, Pool, PoolWindow, TenantWindow
+
+_GATEWAY = Actor("(gateway)", Role.VIEWER)
+
+
+class Lease:
+    """Its methods use the database, so they run off the event loop."""
+
+    def __init__(self, url: str, host: str, port: int) -> None:
+        self._url = url
+        # Only one process can listen there, so one that restarts need not wait for its old self.
+        holder = f"{settings.HOST_NAME} {host}:{port}"
+        self._heartbeat = Heartbeat(GatewayLease, settings.GATEWAY_NAME, holder)
+
+    def renew(self, fault: str) -> bool:
+        is_held = self._heartbeat.beat(url=self._url, fault=fault)
+        if (last := self._heartbeat.predecessor) and not last.has_stopped:
+            _record_gap(last)
+        self._heartbeat.predecessor = None
+        return is_held
+
+    def release(self) -> None:
+        self._heartbeat.release()
+
+
+@transaction.atomic
+def _record_gap(last: GatewayLease) -> None:
+    """What the last gateway had counted and not yet written died with it."""
+    died_s = last.heartbeat_at.timestamp() + last.clock_ahead_s
+    starts = {_window_start(died_s + shift_s) for shift_s in (-WINDOWS_EVERY_S, 0)}
+    pools = list(Pool.objects.filter(gateway=last.name, target="managed", archived_at=None))
+    PoolWindow.upsert(
+        PoolWindow(pool=pool, start=start, source="gap", partial=True)
+        for pool in pools
+        for start in starts
+    )
+    tenants_windows = TenantWindow.objects.filter(pool__in=pools, start__in=starts)
+    tenants_windows.update(partial=True, rolled_at=None)
+    if pools:
+        span = {"from": min(starts), "to": max(starts) + timedelta(seconds=WINDOW_S)}
+        detail = {name: moment.isoformat() for name, moment in span.items()}
+        audit.record(_GATEWAY, GAP, f"gateway:{last}", pools=[p.slug for p in pools], **detail)
+
+
+def _window_start(epoch_s: float) -> datetime:
+    return datetime.fromtimestamp(epoch_s // WINDOW_S * WINDOW_S, UTC)

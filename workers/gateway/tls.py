@@ -1,0 +1,31 @@
+"""The gateway's own certificate, for HTTP, gRPC and the replicas' link alike."""
+
+import ssl
+from pathlib import Path
+
+import grpc
+from django.conf import settings
+
+from tenants.errors import Invalid
+
+
+def server_context() -> ssl.SSLContext | None:
+    """None when the gateway speaks plain HTTP."""
+    if not settings.TLS_CERT:
+        return None
+    context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+    try:
+        context.load_cert_chain(settings.TLS_CERT, settings.TLS_KEY, password="")
+    except OSError as error:
+        raise Invalid(
+            "BATCHWRIGHT_TLS_CERT and BATCHWRIGHT_TLS_KEY must be a certificate and its key, in "
+            f"PEM form and with no passphrase: {error}"
+        ) from error
+    return context
+
+
+def add_grpc_port(server: grpc.aio.Server, address: str) -> int:
+    if not settings.TLS_CERT:
+        return server.add_insecure_port(address)
+    pair = Path(settings.TLS_KEY).read_bytes(), Path(settings.TLS_CERT).read_bytes()
+    return server.add_secure_port(address, grpc.ssl_server_credentials([pair]))
