@@ -39,10 +39,8 @@ def stacked_chart(timeline: Timeline, series: CostSeries, tenants: Sequence[Tena
 
 def unit_cost_chart(timeline: Timeline, tenant: Tenant, series: Series[Spend]) -> Chart:
     colour = colours.tenant_colour(tenant.pk)
-    billed, compute = (
-        series.map(lambda s: s.usd_per_1000),
-        series.map(lambda s: s.compute_usd_per_1000),
-    )
+    billed = series.map(lambda spend: spend.usd_per_1000)
+    compute = series.map(lambda spend: spend.compute_usd_per_1000)
     traces = [line("Compute", compute, colour)]
     if billed != compute:
         traces.append(line("With retries and own idle time", billed, colour, dash="dot"))

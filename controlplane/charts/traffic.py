@@ -1,4 +1,4 @@
-"""One tenant's latency, misses, requests and arrivals."""
+"""Tenants' latency, misses, requests and arrivals."""
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence

@@ -11,8 +11,9 @@ from controlplane.models import Alert, Silence
 from controlplane.pages.access import act, actor_of, button, page
 from controlplane.pages.forms.alerts import SilenceForm
 from controlplane.pages.forms.base import form_page, posted, saved
-from controlplane.pages.layout import ROWS_PER_PAGE, Answer, counted, paged, show
+from controlplane.pages.layout import ROWS_PER_PAGE, Answer, paged, show
 from tenants.access import Role
+from tuning.engine.words import counted
 
 _ENDED_SHOWN = 10
 

@@ -8,13 +8,14 @@ from django.shortcuts import get_object_or_404
 from django.urls import reverse
 
 from controlplane.pages.access import act, actor_of, button, page
-from controlplane.pages.attach_forms import TwinFilesForm
+from controlplane.pages.forms.attach import TwinFilesForm
 from controlplane.pages.freshness import stale_pools, staleness
-from controlplane.pages.layout import Answer, listed, show
+from controlplane.pages.layout import Answer, show
 from controlplane.templatetags.figures import age
 from tenants.access import Role
 from tenants.errors import Invalid
 from tuning.attaching import actions
+from tuning.engine.words import listed
 from tuning.files.profiles import read_profile
 from tuning.files.traces import read_trace
 from tuning.models import Attachment, Tuner

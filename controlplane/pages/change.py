@@ -32,10 +32,8 @@ _BEFORE_VERDICT = (State.PROPOSED, State.APPLYING, State.OBSERVING)
 @page(Role.VIEWER)
 def detail(request: HttpRequest, number: int) -> HttpResponse:
     change = get_object_or_404(Change.objects.select_related("pool"), pk=number)
-    period, tuner = (
-        _period(request, change),
-        Tuner.objects.filter(pool=change.pool).first() or Tuner(),
-    )
+    period = _period(request, change)
+    tuner = Tuner.objects.filter(pool=change.pool).first() or Tuner()
     traffic, columns = traffic_of(change.pool, period), _columns(change)
     latency = latency_panel(traffic.shown, traffic.whole, traffic.rest_name)
     history = list(AuditEntry.objects.filter(subject=change.subject).order_by("id"))

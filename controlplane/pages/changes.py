@@ -10,9 +10,10 @@ from django.http import HttpRequest, HttpResponse
 
 from controlplane.pages.access import page
 from controlplane.pages.comparison import Row, compared
-from controlplane.pages.layout import ROWS_PER_PAGE, Answer, counted, listed, paged, searched, show
+from controlplane.pages.layout import ROWS_PER_PAGE, Answer, paged, searched, show
 from controlplane.templatetags.figures import share, words
 from tenants.access import Role
+from tuning.engine.words import counted, listed
 from tuning.models import Change
 from tuning.states import ACTIVE, State
 
@@ -87,7 +88,7 @@ def _answer(counts: Mapping[str, int], history: list[dict[str, Any]]) -> Answer:
             "No change has had its verdict yet.",
             "Each will be listed here, with predicted beside measured.",
         )
-    outcomes = listed((f"{count:,} {words(state)}" for state, count in judged.items()), most=4)
+    outcomes = listed(f"{count:,} {words(state)}" for state, count in judged.items())
     errors = [row["error"] for row in history if row["error"] is not None]
     detail = ""
     if errors:

@@ -16,13 +16,14 @@ from controlplane.charts.timeline import Timeline
 from controlplane.pages.access import page
 from controlplane.pages.budget import budget_sentence, budget_tone
 from controlplane.pages.freshness import price_note, stale_pools, staleness
-from controlplane.pages.layout import TENANTS_PER_PAGE, Answer, listed, paged, show
+from controlplane.pages.layout import TENANTS_PER_PAGE, Answer, paged, show
 from controlplane.pages.marks import marks_of
 from controlplane.pages.period import Period, period_of
 from controlplane.pages.pool_traffic import TENANTS_CHARTED
 from controlplane.templatetags.figures import share, usd
 from tenants.access import Role
 from tenants.models import Tenant
+from tuning.engine.words import listed
 from tuning.savings import savings
 from workers.billing.costs import Costs, cost_series, idle_rule, month_of
 from workers.billing.full_costs import FullCost, FullCosts, full_costs
@@ -30,6 +31,9 @@ from workers.billing.outlook import Outlook, installation_outlook
 from workers.billing.statements import billed_months
 from workers.history.tiers import DAY_S
 from workers.models import Pool
+
+# A range longer than the first is charted in steps of the second.
+_STEPS_S = ((timedelta(days=3), DAY_S), (timedelta(hours=12), 3600))
 
 
 @page(Role.VIEWER)
@@ -96,13 +100,7 @@ def _share(part_usd: Decimal, total_usd: Decimal) -> float | None:
 
 def _charts(dearest: QuerySet[Tenant], period: Period, outlook: Outlook) -> list[Chart]:
     start, end, month = period.start, period.end, month_of()
-    step_s = (
-        DAY_S
-        if end - start > timedelta(days=3)
-        else 3600
-        if end - start > timedelta(hours=12)
-        else None
-    )
+    step_s = next((step for longer, step in _STEPS_S if end - start > longer), None)
     tenants = list(dearest[:TENANTS_CHARTED])
     series = cost_series(start, end, tenants=tenants, step_s=step_s)
     days = cost_series(month[0], timezone.now(), step_s=DAY_S).total

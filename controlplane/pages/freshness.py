@@ -5,8 +5,8 @@ from datetime import datetime, timedelta
 
 from django.utils import timezone
 
-from controlplane.pages.layout import listed
 from controlplane.templatetags.figures import age
+from tuning.engine.words import listed
 from workers.billing.prices import prices_of
 from workers.history import Load, Traffic, last_measured
 from workers.models import Pool

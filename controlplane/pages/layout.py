@@ -1,6 +1,6 @@
 """What surrounds every page: the bar of screens, the answer at the top, and paging."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlencode
@@ -10,6 +10,8 @@ from django.http import HttpRequest, HttpResponse
 from django.shortcuts import render
 
 from tenants.access import Role
+from tuning.engine.words import counted as counted
+from tuning.engine.words import listed as listed
 
 ROWS_PER_PAGE = 25
 TENANTS_PER_PAGE = 15
@@ -61,18 +63,6 @@ def paged(request: HttpRequest, rows: Any, per_page: int = ROWS_PER_PAGE) -> Pag
 def searched(request: HttpRequest, name: str = "q") -> str:
     """Text from the URL, fit to look up in the database."""
     return request.GET.get(name, "").replace("\0", "").strip()[:200]
-
-
-def listed(names: Iterable[str], most: int = 3) -> str:
-    """Such as "a, b and c", or "a, b, c and 7 more"."""
-    shown = list(names)
-    if len(shown) > most:
-        shown = [*shown[:most], f"{len(shown) - most:,} more"]
-    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
-
-
-def counted(count: int, one: str, many: str = "") -> str:
-    return f"{count:,} {one if count == 1 else many or one + 's'}"
 
 
 def _is_under(path: str, url: str, others: tuple[str, ...]) -> bool:

@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from controlplane.pages.changes import waiting_proposals
 from controlplane.pages.freshness import stale_pools, staleness
 from controlplane.pages.health import is_clear_miss, just_now
-from controlplane.pages.layout import Answer, counted, listed
+from controlplane.pages.layout import Answer
 from controlplane.pages.replicas import Replicas
 from tenants.access import TUNER
 from tenants.models import Tenant
+from tuning.engine.words import counted, listed
 from tuning.models import Mode, Tuner
 from workers.models import Pool
 

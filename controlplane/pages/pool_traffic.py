@@ -22,11 +22,8 @@ class PoolTraffic:
 
     @property
     def rest_name(self) -> str:
-        return (
-            "Others"
-            if len(self.shown) == TENANTS_CHARTED or self.pool.is_managed
-            else "Unattributed"
-        )
+        may_have_more = len(self.shown) == TENANTS_CHARTED
+        return "Others" if may_have_more or self.pool.is_managed else "Unattributed"
 
 
 def traffic_of(pool: Pool, period: Period) -> PoolTraffic:

@@ -5,9 +5,10 @@ from django.http import HttpRequest, HttpResponse
 
 from controlplane.pages.access import page
 from controlplane.pages.freshness import price_note, stale_pools, staleness
-from controlplane.pages.layout import Answer, counted, listed, paged, show
+from controlplane.pages.layout import Answer, paged, show
 from controlplane.pages.period import period_of
 from tenants.access import Role
+from tuning.engine.words import counted, listed
 from tuning.models import TuningSettings
 from workers.billing.costs import costs
 from workers.history import pool_totals, pool_traffic

@@ -5,8 +5,8 @@ from datetime import date
 from django.conf import settings
 from django.http import HttpRequest, HttpResponse
 from django.shortcuts import get_object_or_404
-from django.utils.http import content_disposition_header
 
+from controlplane.api.downloads import CSV, download
 from controlplane.pages.access import actor_of, page
 from controlplane.pages.freshness import price_note
 from controlplane.pages.layout import show
@@ -36,7 +36,7 @@ def statement_csv(request: HttpRequest, slug: str) -> HttpResponse:
     tenant = get_object_or_404(visible_tenants(actor), slug=slug)
     start, end = month_bounds(month, settings.BILLING_ZONE)
     text = statements.costs_csv(start, end, tenants=[tenant], full=actor.may(Role.VIEWER))
-    return _download(text, f"{slug}-{month:%Y-%m}.csv")
+    return download(text, f"{slug}-{month:%Y-%m}.csv", CSV)
 
 
 @page(Role.VIEWER)
@@ -45,17 +45,12 @@ def costs_csv(request: HttpRequest) -> HttpResponse:
     if "month" in request.GET:
         month = _month(request)
         text = statements.costs_csv(*month_bounds(month, settings.BILLING_ZONE))
-        return _download(text, f"costs-{month:%Y-%m}.csv")
+        return download(text, f"costs-{month:%Y-%m}.csv", CSV)
     period = period_of(request, longest_default="28d")
     name = f"costs-{period.start:%Y-%m-%d}-to-{period.end:%Y-%m-%d}.csv"
-    return _download(statements.costs_csv(period.start, period.end), name)
+    return download(statements.costs_csv(period.start, period.end), name, CSV)
 
 
 def _month(request: HttpRequest) -> date:
     name = request.GET.get("month")
     return statements.month_named(name) if name else statements.billed_months()[0]
-
-
-def _download(text: str, name: str) -> HttpResponse:
-    headers = {"Content-Disposition": content_disposition_header(True, name)}
-    return HttpResponse(text, content_type="text/csv; charset=utf-8", headers=headers)

@@ -1,6 +1,7 @@
 """The twin's answers as text for a terminal."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from decimal import Decimal
 from typing import Any
 
 from tuning.engine.advice.shapes import Advice, Option, Setting
@@ -129,4 +130,4 @@ def _setting(setting: Setting) -> str:
 
 
 def _usd(amount: str | None) -> str:
-    return "-" if amount is None else f"${float(amount):,.2f}"
+    return "-" if amount is None else f"${Decimal(amount):,.2f}"

@@ -13,12 +13,12 @@ from django import template
 from django.utils import timezone
 from django.utils.html import format_html
 
+from tuning.engine.words import duration as duration_in_words
 from workers.history import Traffic
 
 register = template.Library()
 
 NO_DATA = "no data"
-_UNITS_S = (("d", 86_400), ("h", 3600), ("min", 60), ("s", 1))
 
 
 def _missing(value: object) -> bool:
@@ -82,16 +82,7 @@ def exact_usd(value: Decimal) -> str:
 
 @register.filter
 def duration(seconds: float | None) -> str:
-    """The two largest units: "3 h 12 min"."""
-    if seconds is None or _missing(seconds):
-        return NO_DATA
-    left = round(seconds)
-    parts: list[str] = []
-    for unit, size_s in _UNITS_S:
-        count, left = divmod(left, size_s)
-        if count or parts:
-            parts.append(f"{count} {unit}" if count else "")
-    return " ".join(filter(None, parts[:2])) or "0 s"
+    return NO_DATA if seconds is None or _missing(seconds) else duration_in_words(seconds)
 
 
 @register.filter

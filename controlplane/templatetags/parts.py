@@ -80,10 +80,8 @@ def command(*pieces: object) -> dict[str, Any]:
 @register.inclusion_tag("parts/field.html")
 def field(bound: BoundField) -> dict[str, Any]:
     widget = bound.field.widget
-    is_check, is_group = (
-        isinstance(widget, CheckboxInput),
-        isinstance(widget, CheckboxSelectMultiple),
-    )
+    is_check = isinstance(widget, CheckboxInput)
+    is_group = isinstance(widget, CheckboxSelectMultiple)
     style = "form-select" if isinstance(widget, Select) else "form-control"
     style = "form-check-input" if is_check else "choices" if is_group else style
     control = bound.as_widget(attrs={"class": f"{style} is-invalid" if bound.errors else style})

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from tuning.engine.arrivals import Arrivals
-from tuning.engine.exam import Exam, serving_key, wait_ms
+from tuning.engine.exam import Exam, serving_key
 from tuning.engine.situation import Situation
 from workers.scheduling.knobs import KNOB_NAMES, Knobs
 from workers.scheduling.profile import Profile
@@ -27,7 +27,7 @@ def candidates(situation: Situation, exam: Exam) -> list[Knobs]:
     batches = _batch_sizes(situation, exam)
     # Without the deadline policy's early leaving, the policies are all one to a single tenant.
     policies = _POLICIES if len(exam.busy.budgets) > 1 else ("deadline", now.policy)
-    waits_ms = sorted({*_WAITS_MS, wait_ms(now)})
+    waits_ms = sorted({*_WAITS_MS, now.wait_ms()})
     grid = [
         replace(now, policy=policy, max_batch=batch, **_timeouts(situation, wait))
         for policy, wait, batch in product(policies, waits_ms, batches)
@@ -38,7 +38,7 @@ def candidates(situation: Situation, exam: Exam) -> list[Knobs]:
         for knobs in grid
         if knobs.max_batch in (*batches[:3], now.max_batch)
         and knobs.policy in ("deadline", now.policy)
-        and wait_ms(knobs) in (0, wait_ms(now))
+        and knobs.wait_ms() in (0, now.wait_ms())
     ]
     varied = [replace(k, **other) for other in _lesser_knobs(situation, exam) for k in shortlist]
     distinct: dict[str, Knobs] = {}
@@ -51,15 +51,15 @@ def candidates(situation: Situation, exam: Exam) -> list[Knobs]:
     return by_promise(exam, (k for k in distinct.values() if k.max_batch in batches)) or [now]
 
 
-def differences(now: Knobs, target: Knobs) -> dict[str, Any]:
-    return {k: getattr(target, k) for k in KNOB_NAMES if getattr(target, k) != getattr(now, k)}
+def differences(now: Knobs, goal: Knobs) -> dict[str, Any]:
+    return {k: getattr(goal, k) for k in KNOB_NAMES if getattr(goal, k) != getattr(now, k)}
 
 
 def by_promise(exam: Exam, settings: Iterable[Knobs]) -> list[Knobs]:
     """The sooner a search meets a good setting, the more of the others it can cut short."""
     rank = cache(_batch_rank(exam))
     return sorted(
-        settings, key=lambda k: (_POLICIES.index(k.policy), wait_ms(k), rank(k.max_batch))
+        settings, key=lambda k: (_POLICIES.index(k.policy), k.wait_ms(), rank(k.max_batch))
     )
 
 
@@ -113,7 +113,7 @@ def memory_mib(profile: Profile, batch: int, size: int) -> float | None:
 def _timeouts(situation: Situation, wait: float) -> dict[str, Any]:
     """The knobs that give a wait. Where the floor may not move, the wait is the floor."""
     now = situation.knobs
-    if wait == wait_ms(now):
+    if wait == now.wait_ms():
         return {}
     if wait >= now.timeout_floor_ms:
         return {"batch_timeout_ms": wait}

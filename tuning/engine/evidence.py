@@ -12,7 +12,7 @@ from tuning.engine.fleet import Counts
 from tuning.engine.outcome import Outcome, Promise, Tally
 from tuning.engine.predictions import Predictor
 from tuning.engine.replay import Replay
-from tuning.engine.sizing import Deployment
+from tuning.engine.sizing import SimulatedPool
 from tuning.engine.twin import Twin
 from workers.scheduling.knobs import Knobs
 
@@ -44,7 +44,7 @@ class Period:
         replay = Replay(twin, self.arrivals)
         if self.ready:
             return replay.run(knobs, self.ready, from_ms)
-        return Deployment(replay, knobs, round(self.replicas or 0) or None).run(replay, from_ms)
+        return SimulatedPool(replay, knobs, round(self.replicas or 0) or None).run(replay, from_ms)
 
 
 @dataclass(frozen=True)

@@ -52,7 +52,7 @@ class Exam:
             slug
             for slug, alone_ms in self.alone_ms.items()
             if slug not in self.excused
-            and wait_ms(knobs, slug) + alone_ms > self.twin.promises[slug].slo_ms + TOLERANCE_MS
+            and knobs.wait_ms(slug) + alone_ms > self.twin.promises[slug].slo_ms + TOLERANCE_MS
         }
 
     def holds(self, knobs: Knobs, replicas: int) -> bool:
@@ -103,13 +103,9 @@ class Exam:
         return self._digests[replicas].holds(knobs, replicas, self._budgets[0])
 
 
-def wait_ms(knobs: Knobs, tenant: str = "") -> float:
-    return max(knobs.tenant_timeouts_ms.get(tenant, knobs.batch_timeout_ms), knobs.timeout_floor_ms)
-
-
 def serving_key(knobs: Knobs) -> str:
     """Equal for two settings that serve alike on the same number of replicas."""
-    waits = [wait_ms(knobs), *((t, wait_ms(knobs, t)) for t in knobs.tenant_timeouts_ms)]
+    waits = [knobs.wait_ms(), *((t, knobs.wait_ms(t)) for t in knobs.tenant_timeouts_ms)]
     batching = (knobs.max_batch, waits, knobs.group_by_length) if knobs.max_batch > 1 else ()
     queues = (knobs.priority_watermark, knobs.queue_cap, knobs.shed_late, knobs.fallback_pool)
     return repr((batching, knobs.policy, queues))

@@ -7,12 +7,12 @@ import numpy as np
 
 from tuning.engine.arrivals import Arrivals
 from tuning.engine.findings.batching import size_clusters
-from tuning.engine.forecast import Forecast
+from tuning.engine.goal import Goal, GoalSearch, with_replicas
 from tuning.engine.predictions import predict
+from tuning.engine.prospects import Prospects
 from tuning.engine.situation import Situation
 from tuning.engine.steps import Isolation, Step
 from tuning.engine.summaries import effect
-from tuning.engine.target import Search, Target, deployed
 from tuning.engine.thresholds import Thresholds
 from tuning.engine.words import counted
 
@@ -21,7 +21,7 @@ _TWO_POOLS = 2
 
 
 def isolating_step(
-    situation: Situation, stretches: Sequence[Arrivals], shared: Target
+    situation: Situation, stretches: Sequence[Arrivals], shared: Goal
 ) -> Step | None:
     """Tries the tightest tenant and the burstiest."""
     busy = stretches[0]
@@ -37,14 +37,14 @@ def isolating_step(
             continue
         own_stretches = [own for stretch in stretches if len(own := stretch.only([slug]))]
         rest = [other for stretch in stretches if len(other := stretch.without([slug]))]
-        targets = _split_targets(situation, shared, own_stretches, rest)
-        if targets is None:
+        goals = _split_goals(situation, shared, own_stretches, rest)
+        if goals is None:
             continue
         # A new pool starts at its best: it has no present setting to move from.
         fresh = replace(situation, refused=(), knobs=replace(situation.knobs, placement={}))
-        own_target = replace(targets[0], knobs=replace(targets[0].knobs, placement={}))
-        knobs = deployed(
-            fresh, Forecast(situation.twin, own_stretches, own_target.excused), own_target
+        own_goal = replace(goals[0], knobs=replace(goals[0].knobs, placement={}))
+        knobs = with_replicas(
+            fresh, Prospects(situation.twin, own_stretches, own_goal.excused), own_goal
         )
         before = predict(situation.twin, situation.knobs, busy)
         after = predict(situation.twin, situation.knobs, rest[0])
@@ -58,16 +58,16 @@ def isolating_step(
     return None
 
 
-def split_advice(situation: Situation, busy: Arrivals, shared: Target) -> str | None:
+def split_advice(situation: Situation, busy: Arrivals, shared: Goal) -> str | None:
     """Whether small and large inputs would be served better apart."""
     if len(situation.twin.profile.input_sizes) == 1 or not _can_be_beaten(situation, shared):
         return None
     if (clusters := size_clusters(busy.sizes, Thresholds())) is None:
         return None
     is_small = busy.sizes <= clusters[1]
-    if (targets := _split_targets(situation, shared, [busy[is_small]], [busy[~is_small]])) is None:
+    if (goals := _split_goals(situation, shared, [busy[is_small]], [busy[~is_small]])) is None:
         return None
-    small, large = targets
+    small, large = goals
     together = (
         f"where one pool needs {shared.replicas}" if shared.holds else "which one pool cannot"
     )
@@ -87,7 +87,7 @@ def peak_ratios(arrivals: Arrivals) -> dict[str, float]:
     return ratios
 
 
-def _can_be_beaten(situation: Situation, shared: Target) -> bool:
+def _can_be_beaten(situation: Situation, shared: Goal) -> bool:
     has_room = _most(situation) >= _TWO_POOLS and "placement" in situation.movable
     return has_room and (not shared.holds or shared.replicas > _TWO_POOLS)
 
@@ -96,20 +96,20 @@ def _most(situation: Situation) -> int:
     return min(situation.most_replicas or 1024, situation.affordable_replicas or 1024)
 
 
-def _split_targets(
-    situation: Situation, shared: Target, one: Sequence[Arrivals], other: Sequence[Arrivals]
-) -> tuple[Target, Target] | None:
-    """Both parts' targets, if together they beat the shared one by more than the twin's error."""
+def _split_goals(
+    situation: Situation, shared: Goal, one: Sequence[Arrivals], other: Sequence[Arrivals]
+) -> tuple[Goal, Goal] | None:
+    """Both parts' goals, if together they beat the shared one by more than the twin's error."""
     most = _most(situation)
     if shared.holds:
         most = min(shared.replicas - 1, int(shared.replicas * (1 - situation.twin.error)))
-    targets = []
+    goals = []
     for part, reserved in ((other, 1), (one, 0)):
         if most - reserved < 1:
             return None
-        target = Search(replace(situation, most_replicas=most - reserved), part).best()
-        if not target.holds or not set(target.excused) <= set(shared.excused):
+        goal = GoalSearch(replace(situation, most_replicas=most - reserved), part).best()
+        if not goal.holds or not set(goal.excused) <= set(shared.excused):
             return None
-        targets.append(target)
-        most -= target.replicas
-    return targets[1], targets[0]
+        goals.append(goal)
+        most -= goal.replicas
+    return goals[1], goals[0]

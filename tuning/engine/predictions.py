@@ -9,7 +9,7 @@ from math import hypot, sqrt
 from tuning.engine.arrivals import Arrivals
 from tuning.engine.outcome import Outcome
 from tuning.engine.replay import Replay
-from tuning.engine.sizing import Deployment
+from tuning.engine.sizing import SimulatedPool
 from tuning.engine.twin import CAUTION, Twin
 from tuning.figures import Figures
 from workers.scheduling.knobs import Knobs
@@ -43,7 +43,7 @@ class Predictor:
     def __init__(self, twin: Twin, arrivals: Arrivals, excused: Collection[str] = ()) -> None:
         self.twin, self._arrivals, self._excused = twin, arrivals, excused
         self._replays: dict[float, Replay] = {}
-        self._deployments: dict[str, Deployment] = {}
+        self._deployments: dict[str, SimulatedPool] = {}
         self._outcomes: dict[tuple[str, float], Outcome] = {}
 
     @cached_property
@@ -83,7 +83,7 @@ class Predictor:
     def _outcome(self, knobs: Knobs, slowdown: float) -> Outcome:
         key = repr(knobs)
         if key not in self._deployments:
-            self._deployments[key] = Deployment(self._replay(1), knobs, excused=self._excused)
+            self._deployments[key] = SimulatedPool(self._replay(1), knobs, excused=self._excused)
         if (key, slowdown) not in self._outcomes:
             self._outcomes[key, slowdown] = self._deployments[key].run(self._replay(slowdown))
         return self._outcomes[key, slowdown]

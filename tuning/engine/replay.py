@@ -115,11 +115,8 @@ class _Run:
 
     def _serve_until(self, end_ms: float) -> None:
         """The hot loop. A request that arrives at the instant a batch leaves is in time for it."""
-        requests, times_ms, origin_ms = (
-            self.replay.requests,
-            self.replay.times_ms,
-            self.replay.origin_ms,
-        )
+        replay = self.replay
+        requests, times_ms, origin_ms = replay.requests, replay.times_ms, replay.origin_ms
         add, due_ms, free_ms = self.scheduler.add, self.scheduler.due_ms, self.fleet.free_ms
         place, now_ms = self.arrived, self.now_ms
         while True:

@@ -6,15 +6,14 @@ from itertools import islice
 from math import inf, log
 
 from tuning.engine.candidates import differences
-from tuning.engine.exam import Exam, wait_ms
+from tuning.engine.exam import Exam
 from tuning.engine.outcome import Outcome
 from tuning.engine.replay import Replay
 from workers.scheduling.knobs import Knobs
 
 _FINALISTS = 5
-_SURGE = (
-    1.15  # The finalist with most to spare is the one that does best at this much more traffic.
-)
+# The finalist with most to spare is the one that does best at this much more traffic.
+_SURGE = 1.15
 _TAIL_WEIGHT = 0.1
 _UNANSWERED_RATIO = 1000
 # Outcomes this close count as a tie.
@@ -50,7 +49,8 @@ def nearest_holding(exam: Exam, settings: Sequence[Knobs], now: Knobs, replicas:
     tails = [worst_tail(surge.run(knobs, replicas), exam.excused) for knobs in finalists]
     good_tail = _ALIKE * min(tails)
     best = min(
-        (k for k, tail in zip(finalists, tails, strict=True) if tail <= good_tail), key=wait_ms
+        (k for k, tail in zip(finalists, tails, strict=True) if tail <= good_tail),
+        key=Knobs.wait_ms,
     )
     doubled = Exam(exam.twin, [exam.busy.arrivals.faster(2)], exam.excused)
 
@@ -103,20 +103,20 @@ def worst_tail(outcome: Outcome, excused: Collection[str] = ()) -> float:
     return max(((t.p99_ms or inf) / outcome.promises[s].slo_ms for s, t in tallies), default=0)
 
 
-def _with_modest_batch(now: Knobs, target: Knobs, will_do: Callable[[Knobs], bool]) -> Knobs:
+def _with_modest_batch(now: Knobs, goal: Knobs, will_do: Callable[[Knobs], bool]) -> Knobs:
     """Raise the batch no further than helps: a limit that no batch would reach proves nothing."""
-    while (smaller := 2 ** ((target.max_batch - 1).bit_length() - 1)) > now.max_batch:
-        if not will_do(modest := replace(target, max_batch=smaller)):
+    while (smaller := 2 ** ((goal.max_batch - 1).bit_length() - 1)) > now.max_batch:
+        if not will_do(modest := replace(goal, max_batch=smaller)):
             break
-        target = modest
-    return target
+        goal = modest
+    return goal
 
 
-def _without_idle_changes(now: Knobs, target: Knobs, will_do: Callable[[Knobs], bool]) -> Knobs:
-    """Put back each knob that the target can do without. A lower batch may be there for memory."""
-    for knob in reversed(differences(now, target)):
-        if knob == "max_batch" and target.max_batch < now.max_batch:
+def _without_idle_changes(now: Knobs, goal: Knobs, will_do: Callable[[Knobs], bool]) -> Knobs:
+    """Put back each knob that the goal can do without. A lower batch may be there for memory."""
+    for knob in reversed(differences(now, goal)):
+        if knob == "max_batch" and goal.max_batch < now.max_batch:
             continue
-        if will_do(simpler := replace(target, **{knob: getattr(now, knob)})):
-            target = simpler
-    return target
+        if will_do(simpler := replace(goal, **{knob: getattr(now, knob)})):
+            goal = simpler
+    return goal

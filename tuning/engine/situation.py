@@ -17,9 +17,8 @@ class Situation:
     twin: Twin
     knobs: Knobs
     arrivals: Arrivals  # The most recent.
-    history: Sequence[
-        Arrivals
-    ] = ()  # Other stretches to hold on, such as the busiest and quietest.
+    # Other stretches to hold on, such as the busiest and quietest.
+    history: Sequence[Arrivals] = ()
     # The knobs that may move. With `REPLICAS` among them, there is no autoscaler.
     movable: Collection[str] = KNOB_NAMES
     # Each knob and value that was lately rejected or rolled back.

@@ -10,7 +10,7 @@ from tuning.engine import pressure
 from tuning.engine.arrivals import Arrivals
 from tuning.engine.exam import Exam
 from tuning.engine.fleet import AutoscaledFleet, Counts, replica_capacity_per_s
-from tuning.engine.outcome import Outcome
+from tuning.engine.outcome import TOLERANCE_MS, Outcome
 from tuning.engine.replay import Replay
 from tuning.engine.twin import Twin
 from tuning.engine.words import counted, listed
@@ -57,7 +57,7 @@ def replicas_by_replay(
 def too_slow(exam: Exam) -> tuple[str, ...]:
     """Tenants whose SLO a batch of one already breaks."""
     promises = exam.twin.promises
-    return tuple(s for s, alone_ms in exam.alone_ms.items() if alone_ms > promises[s].slo_ms + 1e-7)
+    return tuple(s for s, ms in exam.alone_ms.items() if ms > promises[s].slo_ms + TOLERANCE_MS)
 
 
 def too_bursty(
@@ -77,7 +77,7 @@ def too_bursty(
     return tuple(slug for slug in sorted(own) if is_too_bursty(own[slug]))
 
 
-class Deployment:
+class SimulatedPool:
     """A setting as it would run: its replicas move between its minimum and its cap.
 
     `replicas` run at the start. Without it, the pool is taken to have settled on this traffic.

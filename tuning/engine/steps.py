@@ -1,12 +1,12 @@
-"""Single safe steps from the present knobs to a target, the one that matters most first."""
+"""Single safe steps from the present knobs to a goal, the one that matters most first."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from tuning.engine.candidates import differences
-from tuning.engine.forecast import Forecast
 from tuning.engine.predictions import Prediction
+from tuning.engine.prospects import Prospects
 from tuning.engine.situation import REPLICAS, Situation
 from tuning.engine.summaries import summary
 from workers.scheduling.knobs import Knobs
@@ -51,42 +51,34 @@ class Step:
 
 
 def steps_toward(
-    situation: Situation, forecast: Forecast, target: Knobs, spare: int
+    situation: Situation, prospects: Prospects, goal: Knobs, spare: int
 ) -> list[Step] | None:
     """None when every order breaks an SLO on the way, even with `spare` replicas for the time."""
     now = situation.knobs
-    moves = _order(situation, forecast, now, _moves(situation, now, target))
+    moves = _order(situation, prospects, now, _moves(situation, now, goal))
     count = REPLICAS if situation.has_fixed_count else "min_replicas"
-    extra = max(now.min_replicas, target.min_replicas)
+    extra = max(now.min_replicas, goal.min_replicas)
     while (
         moves is None and extra < spare and situation.allows(count, extra := min(2 * extra, spare))
     ):
         raised = moved(now, (count, extra))
-        rest = _order(situation, forecast, raised, _moves(situation, raised, target))
-        moves = None if rest is None or forecast.breaks(now, raised) else [(count, extra), *rest]
+        rest = _order(situation, prospects, raised, _moves(situation, raised, goal))
+        moves = None if rest is None or prospects.breaks(now, raised) else [(count, extra), *rest]
     if moves is None:
         return None
     steps = []
     for knob, value in moves:
         after = moved(now, (knob, value))
-        predictor = forecast.telling(now, after)
+        predictor = prospects.telling(now, after)
         one, other, was = predictor.predict(now), predictor.predict(after), _value(now, knob)
-        steps.append(
-            Step(
-                knob,
-                was,
-                value,
-                summary(knob, was, value, one.expected, other.expected),
-                one,
-                other,
-            )
-        )
+        said = summary(knob, was, value, one.expected, other.expected)
+        steps.append(Step(knob, was, value, said, one, other))
         now = after
     return steps
 
 
-def _moves(situation: Situation, now: Knobs, target: Knobs) -> dict[str, Any]:
-    moves = differences(now, target)
+def _moves(situation: Situation, now: Knobs, goal: Knobs) -> dict[str, Any]:
+    moves = differences(now, goal)
     if situation.has_fixed_count and "min_replicas" in moves:
         del moves["max_replicas"]
         moves[REPLICAS] = moves.pop("min_replicas")
@@ -94,14 +86,14 @@ def _moves(situation: Situation, now: Knobs, target: Knobs) -> dict[str, Any]:
 
 
 def _order(
-    situation: Situation, forecast: Forecast, now: Knobs, moves: Mapping[str, Any]
+    situation: Situation, prospects: Prospects, now: Knobs, moves: Mapping[str, Any]
 ) -> list[Move] | None:
     if not moves:
         return []
-    safe = [move for move in moves.items() if _is_safe(situation, forecast, now, move)]
+    safe = [move for move in moves.items() if _is_safe(situation, prospects, now, move)]
 
-    harm = forecast.harm(now)
-    gains = {move[0]: harm - forecast.harm(moved(now, move)) for move in safe}
+    harm = prospects.harm(now)
+    gains = {move[0]: harm - prospects.harm(moved(now, move)) for move in safe}
 
     def rank(move: Move) -> tuple[bool, bool, float, float]:
         knob, gain = move[0], gains[move[0]]
@@ -109,26 +101,26 @@ def _order(
         needs_nobody = knob not in _NEED_A_PERSON and gain > _WORTHWHILE * harm
         # Half the gain for nothing matters more than all of it for more replicas.
         is_free = knob not in _COUNTS and gain > max(*gains.values(), 0) / 2
-        replicas = forecast.replicas(moved(now, move))
+        replicas = prospects.replicas(moved(now, move))
         return not needs_nobody, not is_free, -round(gain, 3), round(replicas, 1)
 
     for move in sorted(safe, key=rank):
         others = {knob: value for knob, value in moves.items() if knob != move[0]}
-        if (rest := _order(situation, forecast, moved(now, move), others)) is not None:
+        if (rest := _order(situation, prospects, moved(now, move), others)) is not None:
             return [move, *rest]
     return None
 
 
-def _is_safe(situation: Situation, forecast: Forecast, now: Knobs, move: Move) -> bool:
+def _is_safe(situation: Situation, prospects: Prospects, now: Knobs, move: Move) -> bool:
     after = moved(now, move)
     if after.min_replicas > after.max_replicas:
         return False
     if move[0] in _COUNTS and move[1] < _value(now, move[0]):
         # A live breach that the twin does not see is one that no earlier step will have cured.
-        is_unseen = situation.is_breached and not forecast.is_breached(situation.knobs)
-        if is_unseen or forecast.is_breached(now):
+        is_unseen = situation.is_breached and not prospects.is_breached(situation.knobs)
+        if is_unseen or prospects.is_breached(now):
             return False
-    return not forecast.breaks(now, after)
+    return not prospects.breaks(now, after)
 
 
 def _value(knobs: Knobs, knob: str) -> Any:

@@ -20,8 +20,8 @@ GROSS_SHARE = 0.25
 _DEVIATIONS = 3
 _CLEAR_POINTS = 0.1
 _FEWEST_TO_COMPARE = 100
-_BETTER = 0.9
-_DEARER = 1.1
+BETTER = 0.9
+DEARER = 1.1
 
 
 class Decision(StrEnum):
@@ -103,16 +103,16 @@ class _Case(Evidence):
 
     def cost_wasted(self) -> str | None:
         measured, baseline = self.measured, self.baseline
-        if not baseline.replicas or measured.replicas <= _DEARER * baseline.replicas:
+        if not baseline.replicas or measured.replicas <= DEARER * baseline.replicas:
             return None
         if self._is_better():
             return None
         if with_change := self.replay_after(self._seen.new):
             # The rise must be the knob's doing, and of no use at the busiest time either.
-            if with_change.replicas <= _DEARER * baseline.replicas:
+            if with_change.replicas <= DEARER * baseline.replicas:
                 return None
             if any(
-                harm(p.cautious(self._seen.new)) < _BETTER * harm(p.cautious(self._seen.old))
+                harm(p.cautious(self._seen.new)) < BETTER * harm(p.cautious(self._seen.old))
                 for p in self.history
             ):
                 return None
@@ -148,19 +148,19 @@ class _Case(Evidence):
         if measured.breached:
             return f"{self._on_time(min(measured.breached))}, which is within the twin's error."
         held = f"Every SLO held over {self.requests:,} requests"
-        if measured.replicas and measured.replicas * _DEARER < baseline.replicas:
+        if measured.replicas and measured.replicas * DEARER < baseline.replicas:
             fewer = counted(measured.replicas, "replica")
             return f"{held}, on {fewer} against {baseline.replicas:.3g} {self._otherwise}."
         return f"{held}."
 
     def _is_better(self) -> bool:
-        return harm(self.measured) < _BETTER * harm(self.baseline)
+        return harm(self.measured) < BETTER * harm(self.baseline)
 
     def _is_the_traffic_s_doing(self) -> bool:
         """The old value would have missed the SLO as badly, and the new one holds on the past."""
         tenants = self.measured.tenants
         is_no_worse = all(
-            _BETTER * tenants[slug].late_share <= self.at_worst(slug).late_share
+            BETTER * tenants[slug].late_share <= self.at_worst(slug).late_share
             for slug in self.measured.breached
         )
         pasts = (past.expected(self._seen.new) for past in self.history)

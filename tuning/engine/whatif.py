@@ -11,9 +11,9 @@ from tenants.errors import Invalid, unknown
 from tuning.engine import pressure, traffic
 from tuning.engine.arrivals import Arrivals
 from tuning.engine.exam import Exam
-from tuning.engine.forecast import stretches_of
 from tuning.engine.outcome import Outcome, Promise
 from tuning.engine.predictions import predict
+from tuning.engine.prospects import stretches_of
 from tuning.engine.situation import Situation
 from tuning.engine.summaries import effect
 from tuning.engine.words import counted, listed

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-_NAMES_SHOWN = 10
+_UNITS_S = (("d", 86_400), ("h", 3600), ("min", 60), ("s", 1))
 
 
 def ms(value: float) -> str:
@@ -14,13 +14,25 @@ def percent(value: float) -> str:
     return f"{int(value * 10 + 1e-9) / 10:g}%"
 
 
-def counted(count: float, noun: str) -> str:
+def duration(seconds: float) -> str:
+    """The two largest units: "3 h 12 min"."""
+    left = round(seconds)
+    parts: list[str] = []
+    for unit, size_s in _UNITS_S:
+        count, left = divmod(left, size_s)
+        if count or parts:
+            parts.append(f"{count} {unit}" if count else "")
+    return " ".join(filter(None, parts[:2])) or "0 s"
+
+
+def counted(count: float, one: str, many: str = "") -> str:
     shown = f"{count:,.1f}".removesuffix(".0")
-    return f"{shown} {noun}" if shown == "1" else f"{shown} {noun}s"
+    return f"{shown} {one if shown == '1' else many or one + 's'}"
 
 
-def listed(names: Iterable[str]) -> str:
+def listed(names: Iterable[str], most: int = 4) -> str:
+    """Such as "a, b and c", or "a, b, c, d and 7 more"."""
     shown = list(names)
-    if len(shown) > _NAMES_SHOWN + 1:
-        shown[_NAMES_SHOWN:] = [f"{len(shown) - _NAMES_SHOWN} others"]
+    if len(shown) > most + 1:
+        shown[most:] = [f"{len(shown) - most:,} more"]
     return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))

@@ -1,13 +1,13 @@
-"""The flags that name traces, shared by every command that replays one."""
+"""Flags that several commands share: traces, numbers, and NAME=VALUE pairs."""
 
 import math
 import unicodedata
 from argparse import ArgumentParser, ArgumentTypeError
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from tenants.errors import Invalid
+from tenants.errors import Invalid, unknown
 from tuning.engine.arrivals import Arrivals
 from tuning.files.mixes import read_mix
 from tuning.files.text import read_bytes
@@ -94,3 +94,18 @@ def named(parse: Callable[[str], float]) -> Callable[[str], tuple[str, float]]:
         return unicodedata.normalize("NFC", name.strip()), parse(value)
 
     return parse_pair
+
+
+def by_name(
+    pairs: Iterable[tuple[str, Any]],
+    flag: str,
+    known: Collection[str] | None = None,
+    kind: str = "tenant",
+) -> dict[str, Any]:
+    values: dict[str, Any] = {}
+    for name, value in pairs:
+        if known is not None and name not in known:
+            raise Invalid(f"{flag}: {unknown(kind, name, known)}")
+        if values.setdefault(name, value) != value:
+            raise Invalid(f"{flag} has two values for {name}. Keep one.")
+    return values

@@ -2,18 +2,25 @@
 
 import sys
 from argparse import ArgumentParser
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
-from tenants.errors import Invalid, unknown
+from tenants.errors import Invalid
 from tuning.engine.arrivals import Arrivals
 from tuning.engine.outcome import Promise
 from tuning.engine.twin import Twin
 from tuning.engine.words import listed
-from tuning.files.arguments import add_trace_arguments, arrivals_from, named, number, positive
+from tuning.files.arguments import (
+    add_trace_arguments,
+    arrivals_from,
+    by_name,
+    named,
+    number,
+    positive,
+)
 from tuning.files.profiles import read_profile
 from tuning.files.text import read_bytes
 from workers.scheduling.knobs import POLICIES, Knobs
@@ -119,8 +126,10 @@ def inputs_from(options: Mapping[str, Any]) -> Inputs:
         )
     slos_ms = by_name(options["slo"], "--slo")
     if lacking := [slug for slug in arrivals.counts() if slug not in slos_ms]:
-        given = f" There is one for {listed(slos_ms)}." if slos_ms else ""
-        raise Invalid(f"No SLO is given for {listed(lacking)}. Add --slo {lacking[0]}=MS.{given}")
+        given = f" There is one for {listed(slos_ms, 10)}." if slos_ms else ""
+        raise Invalid(
+            f"No SLO is given for {listed(lacking, 10)}. Add --slo {lacking[0]}=MS.{given}"
+        )
     if idle := [slug for slug in slos_ms if slug not in arrivals.tenants]:
         notes.append(f"No request came from {listed(idle)}.")
     weights = by_name(options["weight"], "--weight", slos_ms)
@@ -129,21 +138,6 @@ def inputs_from(options: Mapping[str, Any]) -> Inputs:
         Twin.exact(profile, promises), noise=options["noise"], overhead_ms=options["overhead_ms"]
     )
     return Inputs(twin, _knobs(options, slos_ms), arrivals, notes)
-
-
-def by_name(
-    pairs: Iterable[tuple[str, Any]],
-    flag: str,
-    known: Collection[str] | None = None,
-    kind: str = "tenant",
-) -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    for name, value in pairs:
-        if known is not None and name not in known:
-            raise Invalid(f"{flag}: {unknown(kind, name, known)}")
-        if values.setdefault(name, value) != value:
-            raise Invalid(f"{flag} has two values for {name}. Keep one.")
-    return values
 
 
 def _knobs(options: Mapping[str, Any], tenants: Collection[str]) -> Knobs:

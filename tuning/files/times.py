@@ -60,9 +60,8 @@ class Spelling:
 def times_ns(column: Column, spelling: Spelling) -> tuple[list[int], str]:
     """Each cell in nanoseconds, and in words how they were read. Raises Invalid."""
     sample = column.cells[:20]
-    if sum(bool(_NUMBER.fullmatch(c)) and not _DAY_AND_MONTH.match(c) for c in sample) * 2 > len(
-        sample
-    ):
+    numeric = [c for c in sample if _NUMBER.fullmatch(c) and not _DAY_AND_MONTH.match(c)]
+    if 2 * len(numeric) > len(sample):
         values = numbers(column)
         unit = spelling.time_unit or _unit(column, values)
         if (latest := max(values, key=abs)) and abs(latest) * _NS[unit] > 2 * _YEAR_2100_S * 10**9:

@@ -32,6 +32,11 @@ class Knobs:
     start_grace_s: float = 600
     hang_timeout_s: float = 60
 
+    def wait_ms(self, tenant: str = "") -> float:
+        """How long a tenant's request waits for its batch to fill."""
+        timeout_ms = self.tenant_timeouts_ms.get(tenant, self.batch_timeout_ms)
+        return max(timeout_ms, self.timeout_floor_ms)
+
     def to_json(self) -> dict[str, Any]:
         return asdict(self)
 

@@ -30,11 +30,6 @@ class Router:
         return routes[chosen][2]
 
 
-def timeout_ms(knobs: Knobs, tenant: str) -> float:
-    """How long a tenant's request waits for its batch to fill."""
-    return max(knobs.tenant_timeouts_ms.get(tenant, knobs.batch_timeout_ms), knobs.timeout_floor_ms)
-
-
 def may_spill(tenant: str, slo_ms: float, full: Knobs, fallback: Knobs) -> bool:
     """Never into a throughput pool: one that waits longer, and for more than half of the SLO."""
-    return timeout_ms(fallback, tenant) <= max(timeout_ms(full, tenant), slo_ms / 2)
+    return fallback.wait_ms(tenant) <= max(full.wait_ms(tenant), slo_ms / 2)

@@ -9,7 +9,6 @@ from workers.scheduling.overload import Overload
 from workers.scheduling.policies import Pace, Policy, policy_named
 from workers.scheduling.profile import Profile
 from workers.scheduling.queues import Request, TenantQueue, Terms
-from workers.scheduling.routing import timeout_ms
 from workers.scheduling.timing import Timing, padded_size
 
 R = TypeVar("R", bound=Request)
@@ -71,7 +70,7 @@ class Scheduler(Generic[R]):
             self._queues[tenant] = TenantQueue(len(self._queues))
         queue = self._queues[tenant]
         queue.slo_ms, queue.weight = terms.slo_ms, terms.weight
-        queue.timeout_ms = timeout_ms(self.knobs, tenant)
+        queue.timeout_ms = self.knobs.wait_ms(tenant)
 
     def add(self, request: R) -> bool:
         """Queue a request, in order of arrival. False when its tenant's queue is full."""

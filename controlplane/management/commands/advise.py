@@ -12,8 +12,8 @@ from tenants.errors import Invalid
 from tuning.engine.advice import Device, Question, advise
 from tuning.engine.situation import REPLICAS, Situation
 from tuning.engine.thresholds import Thresholds
-from tuning.files.arguments import named, named_file, number, positive
-from tuning.files.inputs import MOST_REPLICAS, Inputs, add_input_arguments, by_name, inputs_from
+from tuning.files.arguments import by_name, named, named_file, number, positive
+from tuning.files.inputs import MOST_REPLICAS, Inputs, add_input_arguments, inputs_from
 from tuning.files.profiles import read_profile
 from tuning.files.text import read_bytes, write_bytes
 

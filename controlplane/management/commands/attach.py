@@ -25,6 +25,7 @@ from tuning.files.traces import read_trace
 from tuning.sources.presets import PRESETS
 from tuning.targets.registry import ATTACHED_KINDS
 from workers.models import Pool
+from workers.scheduling.profile import Profile
 
 _SOURCE_FLAGS = {
     "prometheus": "url",
@@ -64,10 +65,16 @@ class Command(base.Command):
     def handle(self, *, pool: str, dry_run: bool, **options: Any) -> None:
         existing = Pool.objects.filter(slug=pool).first()
         fields = {"slug": pool} | _fields(existing, options)
-        if dry_run:
-            found = actions.try_connection(fields, by=CONSOLE, pool=existing)
-        else:
-            found = _attach(existing, fields, options)
+        profile, arrivals = _twin_files(options)
+        if not dry_run and not existing and "tenants" not in fields:
+            raise Invalid("Name its tenants with --tenant SLUG. `batchwright apply` creates them.")
+        found = actions.try_connection(fields, by=CONSOLE, pool=existing, has_profile=bool(profile))
+        if not dry_run and not found.problems:
+            with transaction.atomic():
+                saved = actions.save_tested(fields, found, by=CONSOLE, pool=existing)
+                actions.import_files(saved, profile, arrivals, by=CONSOLE)
+                if options["read_again"]:
+                    actions.read_again(saved, by=CONSOLE)
         if options["json"]:
             self.stdout.write(json.dumps(found.to_json(), cls=DjangoJSONEncoder))
         else:
@@ -78,7 +85,7 @@ class Command(base.Command):
             self.stdout.write(f"\n{_ending(pool, existing, dry_run)}")
 
 
-def _attach(existing: Pool | None, fields: dict[str, Any], options: dict[str, Any]) -> Inspection:
+def _twin_files(options: dict[str, Any]) -> tuple[Profile | None, Arrivals | None]:
     path = options["profile"]
     profile = read_profile(read_bytes(path), path).profile if path else None
     named = map(named_file, options["trace"])
@@ -87,18 +94,7 @@ def _attach(existing: Pool | None, fields: dict[str, Any], options: dict[str, An
         read_trace(read_bytes(file), file, tenant=slug, spelling=spelling).arrivals
         for slug, file in named
     ]
-    if not existing and "tenants" not in fields:
-        raise Invalid("Name its tenants with --tenant SLUG. `batchwright apply` creates them.")
-    found = actions.try_connection(fields, by=CONSOLE, pool=existing, has_profile=bool(profile))
-    if not found.problems:
-        with transaction.atomic():
-            pool = actions.save_tested(fields, found, by=CONSOLE, pool=existing)
-            actions.import_files(
-                pool, profile, Arrivals.merged(traces) if traces else None, by=CONSOLE
-            )
-            if options["read_again"]:
-                actions.read_again(pool, by=CONSOLE)
-    return found
+    return profile, Arrivals.merged(traces) if traces else None
 
 
 def _fields(pool: Pool | None, options: dict[str, Any]) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from controlplane.management import base
 from controlplane.reports.text import tallies_json, tallies_text
 from tenants.errors import Invalid
 from tuning.engine.replay import Replay
-from tuning.engine.sizing import Deployment
+from tuning.engine.sizing import SimulatedPool
 from tuning.engine.words import counted
 from tuning.files.arguments import number
 from tuning.files.inputs import add_input_arguments, inputs_from
@@ -40,7 +40,7 @@ class Command(base.Command):
         if cap < least:
             raise Invalid(f"--max-replicas ({cap}) is below --replicas ({least}).")
         replay = Replay(replace(inputs.twin, start_up_s=options["start_up_s"]), inputs.arrivals)
-        outcome = Deployment(replay, replace(inputs.knobs, max_replicas=cap), least).run(replay)
+        outcome = SimulatedPool(replay, replace(inputs.knobs, max_replicas=cap), least).run(replay)
         if options["json"]:
             tenants = tallies_json(outcome.tenants, outcome.promises)
             answer = {

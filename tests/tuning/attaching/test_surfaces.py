@@ -45,6 +45,8 @@ def log_in(client, role):
 def test_the_command_previews_attaches_and_edits(fields, prometheus, command, tmp_path):
     flags = ["embed", "--prometheus", prometheus.url, "--preset", "triton"]
     assert "Models in the metrics: embed, rerank" in command(*flags, "--dry-run")
+    with pytest.raises(CommandError, match=r"absent\.csv cannot be read"):
+        command(*flags, "--dry-run", "--profile", tmp_path / "absent.csv")
     with pytest.raises(CommandError, match='Did you mean "embed"'):
         command(*flags, "--tenant", "acme", "--model", "embd")
     (tmp_path / "trace.csv").write_bytes(TRACE.replace(b"acme", b"other"))

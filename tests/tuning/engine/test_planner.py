@@ -41,20 +41,20 @@ def test_an_overloaded_pool_without_batching_is_cured_in_one_step_at_the_same_co
 
 def test_a_plan_that_was_followed_leaves_nothing_to_do():
     situation = overloaded()
-    again = plan(replace(situation, knobs=plan(situation).target))
+    again = plan(replace(situation, knobs=plan(situation).knobs))
     assert not again.steps
     assert "holds every SLO" in again.reason
 
 
 def test_too_little_data_is_said():
     found = plan(Situation(live_twin(a=200), Knobs(), poisson(1, a=20)))
-    assert (found.target, found.steps) == (None, ())
+    assert (found.knobs, found.steps) == (None, ())
     assert found.reason.startswith("Too little data")
 
 
 def test_an_slo_below_one_request_s_time_is_the_device_s_fault():
     found = plan(Situation(live_twin(a=8), Knobs(), poisson(10, a=50)))
-    assert (found.target, found.too_slow) == (None, ("a",))
+    assert (found.knobs, found.too_slow) == (None, ("a",))
 
 
 def test_raising_the_cap_needs_a_person():
@@ -104,7 +104,7 @@ def test_a_saving_below_the_twin_s_error_is_not_proposed():
 
 def test_what_was_refused_is_not_proposed_again_nor_anything_much_like_it():
     found = plan(overloaded(refused=[("max_batch", 16)]))
-    assert 1 < found.target.max_batch <= 8
+    assert 1 < found.knobs.max_batch <= 8
     assert moves(plan(idle(4, refused=[("min_replicas", 1)]))) == [("min_replicas", 3)]
 
 
@@ -112,21 +112,21 @@ def test_the_busy_part_of_the_day_keeps_the_cap_from_being_too_low():
     knobs = Knobs(max_replicas=1)
     quiet_now = Situation(live_twin(a=200), knobs, poisson(20, a=20).starting_at(1e8))
     assert not plan(quiet_now).steps
-    assert plan(replace(quiet_now, history=[poisson(3, a=1200)])).target.max_replicas == 2
+    assert plan(replace(quiet_now, history=[poisson(3, a=1200)])).knobs.max_replicas == 2
 
 
 def test_a_timeout_that_passes_while_batches_fill_and_would_fail_at_night_is_mended():
     knobs = exact_knobs(batch_timeout_ms=200, policy="fifo")
     twin, arrivals = exact_twin(a=100), poisson(5, a=500)
     assert not Replay(twin, arrivals).run(knobs, 1).breached
-    target = plan(offline(twin, knobs, arrivals)).target
-    assert not Replay(twin, poisson(100, a=1)).run(target, 1).breached
+    goal = plan(offline(twin, knobs, arrivals)).knobs
+    assert not Replay(twin, poisson(100, a=1)).run(goal, 1).breached
 
 
 def test_a_batch_that_would_not_fit_in_memory_is_not_proposed():
     profile = Profile(Point(b, 9 + b, memory_mib=1000 * b) for b in (1, 2, 4, 8, 16, 32, 64))
     situation = replace(overloaded(), twin=live_twin(profile, a=200, b=1000))
-    assert plan(replace(situation, memory_mib=9000)).target.max_batch <= 8
+    assert plan(replace(situation, memory_mib=9000)).knobs.max_batch <= 8
     too_large = replace(situation, knobs=Knobs(max_batch=32), usable_batch=8)
     assert plan(too_large).steps[0].to_value <= 8
 

@@ -19,7 +19,7 @@ from tuning.engine.outcome import Promise, Tally
 from tuning.engine.predictions import predict
 from tuning.engine.replay import Replay
 from tuning.engine.selfcheck import check_twin
-from tuning.engine.sizing import Deployment, replicas_by_replay
+from tuning.engine.sizing import SimulatedPool, replicas_by_replay
 from tuning.engine.traffic import Burst, Hump, Traffic, draw, scaled
 from tuning.engine.verdicts import Period
 from workers.scheduling.knobs import POLICIES, Knobs
@@ -123,7 +123,7 @@ def test_a_slow_start_up_makes_a_surge_late():
 
     def late_share(start_up_s):
         replay = Replay(replace(live_twin(a=300), start_up_s=start_up_s), arrivals)
-        outcome = Deployment(replay, Knobs(), replicas=1).run(replay)
+        outcome = SimulatedPool(replay, Knobs(), replicas=1).run(replay)
         assert outcome.replicas > 1.4
         return outcome.tenants["a"].late_share
 

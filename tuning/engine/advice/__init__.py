@@ -8,10 +8,10 @@ from tuning.engine.advice.breakpoint import breakpoint_of
 from tuning.engine.advice.rules import Facts, rules_of_thumb
 from tuning.engine.advice.shapes import Advice, Device, Fix, Option, Question
 from tuning.engine.advice.strategies import TITLES, Layout, lay_out, option, ranked, setting
-from tuning.engine.forecast import stretches_of
 from tuning.engine.outcome import Outcome
 from tuning.engine.planner import Plan, plan
 from tuning.engine.predictions import Predictor
+from tuning.engine.prospects import stretches_of
 from tuning.engine.words import counted, listed, ms
 
 __all__ = ["Advice", "Device", "Question", "advise"]
@@ -56,11 +56,10 @@ def advise(
     predictor, price = Predictor(situation.twin, stretches[0]), question.devices[0].usd_per_hour
     now = predictor.predict(situation.knobs)
     advice["now"] = now.figures(price)
-    if advice["steps"] and planned.target:
+    if advice["steps"] and planned.knobs:
         last = planned.steps[-1]
-        advice["predicted"] = (
-            last.after if last.isolation else predictor.predict(planned.target)
-        ).figures(price)
+        after = last.after if last.isolation else predictor.predict(planned.knobs)
+        advice["predicted"] = after.figures(price)
     if note := _queue_or_compute(now.expected):
         advice["notes"].append(note)
     if compare:
@@ -70,24 +69,20 @@ def advise(
 
 
 def _plan_as_advice(question: Question, planned: Plan) -> Advice:
-    steps, target, reason, notes = (
-        planned.steps,
-        planned.target,
-        planned.reason,
-        list(planned.notes),
-    )
+    steps, knobs, reason, notes = planned.steps, planned.knobs, planned.reason, list(planned.notes)
     fix: Fix = _FIXES.get(steps[0].knob, "isolation") if steps else "nothing"
     if planned.too_slow:
-        fix, steps, target = "hardware", (), None
+        fix, steps, knobs = "hardware", (), None
         reason = notes.pop(0) if notes else reason
-    is_fixed = question.situation.has_fixed_count
+    target = None
+    if knobs:
+        is_fixed = question.situation.has_fixed_count
+        target = setting(knobs, knobs.min_replicas if is_fixed else planned.replicas or 1)
     return Advice(
         fix_first=fix,
         headline=_HEADLINES[fix],
         reason=reason,
-        target=setting(target, target.min_replicas if is_fixed else planned.replicas or 1)
-        if target
-        else None,
+        target=target,
         steps=[step.to_json() for step in steps],
         step_summaries=[step.summary for step in steps],
         now=None,

@@ -22,19 +22,15 @@ def breakpoint_of(pool: SizedPool) -> Breakpoint:
         b for b in {*powers, pool.knobs.max_batch} if fits(situation, b, pool.arrivals)
     )
     settings = [replace(pool.knobs, max_batch=batch) for batch in batches]
-    replay, exam = (
-        Replay(twin, pool.arrivals),
-        Exam(twin.cautious(), [pool.arrivals], pool.outcome.breached),
-    )
+    replay = Replay(twin, pool.arrivals)
+    exam = Exam(twin.cautious(), [pool.arrivals], pool.outcome.breached)
     outcomes = [replay.run(knobs, pool.replicas) for knobs in settings]
     fewest = [exam.fewest(knobs, situation.most_replicas or 1) for knobs in settings]
     curves = []
-    for slug in sorted(pool.outcome.tenants, key=lambda s: twin.promises[s].slo_ms)[
-        :_TENANTS_SHOWN
-    ]:
-        curves.append(
-            plots.line(slug, [outcome.tenants[slug].p99_ms for outcome in outcomes], slug)
-        )
+    tightest = sorted(pool.outcome.tenants, key=lambda slug: twin.promises[slug].slo_ms)
+    for slug in tightest[:_TENANTS_SHOWN]:
+        p99s_ms = [outcome.tenants[slug].p99_ms for outcome in outcomes]
+        curves.append(plots.line(slug, p99s_ms, slug))
         curves.append(plots.limit(f"{slug}'s SLO", twin.promises[slug].slo_ms, len(batches), slug))
     names, on = [str(batch) for batch in batches], counted(pool.replicas, "replica")
     holding = [b for b, outcome in zip(batches, outcomes, strict=True) if not outcome.breached]

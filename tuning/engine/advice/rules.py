@@ -120,9 +120,8 @@ def _load_and_slos(facts: Facts) -> Said:
         (False, False): "hardware",
     }
     slos = "an SLO is tight" if is_tight else "the SLOs are loose"
-    return moves[
-        bool(load >= rules.busy_utilization), is_tight
-    ], f"The load is {load:.0%} of capacity and {slos}."
+    is_busy = bool(load >= rules.busy_utilization)
+    return moves[is_busy, is_tight], f"The load is {load:.0%} of capacity and {slos}."
 
 
 def _penalty_exceeds_devices(facts: Facts) -> Said:

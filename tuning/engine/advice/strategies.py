@@ -9,11 +9,11 @@ import numpy as np
 from tuning.engine import pressure
 from tuning.engine.advice.shapes import Device, Option, Question, Setting, Strategy, TenantCost
 from tuning.engine.arrivals import Arrivals
+from tuning.engine.goal import GoalSearch
 from tuning.engine.outcome import Outcome
 from tuning.engine.replay import Replay
 from tuning.engine.search import harm, worst_tail
 from tuning.engine.situation import REPLICAS, Situation
-from tuning.engine.target import Search
 from workers.scheduling.knobs import Knobs
 
 MONTH_HOURS = 730
@@ -147,9 +147,9 @@ def _on(question: Question, strategy: Strategy, device: Device) -> Situation:
 
 
 def _sized(situation: Situation, stretches: Sequence[Arrivals]) -> SizedPool:
-    target = Search(situation, stretches).best()
-    outcome = Replay(situation.twin, stretches[0]).run(target.knobs, target.replicas)
-    return SizedPool(situation, stretches[0], target.knobs, target.replicas, outcome)
+    goal = GoalSearch(situation, stretches).best()
+    outcome = Replay(situation.twin, stretches[0]).run(goal.knobs, goal.replicas)
+    return SizedPool(situation, stretches[0], goal.knobs, goal.replicas, outcome)
 
 
 def _devices_usd(layout: Layout) -> Decimal | None:

@@ -16,12 +16,7 @@ def timeout_exceeds_slo(pool: PoolSummary, rules: Thresholds) -> Finding | None:
     knobs = pool.knobs
     if pool.batch_ms is None or not pool.tenants or knobs.max_batch == 1:
         return None
-    waits_ms = {
-        slug: max(
-            knobs.tenant_timeouts_ms.get(slug, knobs.batch_timeout_ms), knobs.timeout_floor_ms
-        )
-        for slug in pool.tenants
-    }
+    waits_ms = {slug: knobs.wait_ms(slug) for slug in pool.tenants}
     slug = min(pool.tenants, key=lambda slug: pool.tenants[slug].slo_ms - waits_ms[slug])
     wait_ms, slo_ms = waits_ms[slug], pool.tenants[slug].slo_ms
     # When one batch alone is too slow, the timeout is not what is wrong.

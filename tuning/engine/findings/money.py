@@ -48,9 +48,8 @@ def cost_outpaces_volume(pool: PoolSummary, rules: Thresholds) -> Finding | None
 
 def _totals(days: Iterable[Day], starts_s: list[float]) -> tuple[Decimal, int]:
     chosen = [day for day in days if day.start_s in starts_s]
-    return sum((day.usd or Decimal(0) for day in chosen), Decimal(0)), sum(
-        day.requests for day in chosen
-    )
+    usd = sum((day.usd or Decimal(0) for day in chosen), Decimal(0))
+    return usd, sum(day.requests for day in chosen)
 
 
 def budget_burn(pool: PoolSummary, rules: Thresholds) -> Finding | None:

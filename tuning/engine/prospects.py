@@ -32,7 +32,7 @@ def _load(twin: Twin, arrivals: Arrivals) -> float:
     return float(pressure.work_ms(twin, arrivals, 1).sum()) / max(arrivals.span_ms, 1)
 
 
-class Forecast:
+class Prospects:
     def __init__(self, twin: Twin, stretches: Sequence[Arrivals], excused: Collection[str]) -> None:
         self.excused = frozenset(excused)
         self._predictors = [Predictor(twin, stretch, excused) for stretch in stretches]

@@ -10,7 +10,7 @@ from tuning.engine import pressure, search
 from tuning.engine.arrivals import Arrivals
 from tuning.engine.candidates import candidates
 from tuning.engine.exam import Exam
-from tuning.engine.forecast import Forecast
+from tuning.engine.prospects import Prospects
 from tuning.engine.situation import REPLICAS, Situation
 from tuning.engine.sizing import too_bursty, too_slow
 from workers.scheduling.knobs import Knobs
@@ -19,8 +19,8 @@ _CHEAPER = 0.97
 
 
 @dataclass(frozen=True)
-class Target:
-    knobs: Knobs  # With the present minimum and cap, until `deployed` sets them.
+class Goal:
+    knobs: Knobs  # With the present minimum and cap, until `with_replicas` sets them.
     replicas: int  # At the busiest.
     holds: bool  # For all but the two kinds of tenant below.
     too_slow: tuple[str, ...] = ()
@@ -32,7 +32,7 @@ class Target:
         return self.too_slow + self.too_bursty
 
 
-class Search:
+class GoalSearch:
     def __init__(self, situation: Situation, stretches: Sequence[Arrivals]) -> None:
         self._situation, self._stretches = situation, stretches
         self._twin = situation.twin.cautious()
@@ -52,7 +52,7 @@ class Search:
         knob = REPLICAS if situation.has_fixed_count else "max_replicas"
         return max(n for n in range(1, most + 1) if n <= cap or situation.allows(knob, n))
 
-    def best(self) -> Target:
+    def best(self) -> Goal:
         situation = self._situation
         # By the plain twin: caution must not write a tenant off.
         slow = too_slow(
@@ -63,23 +63,20 @@ class Search:
         settings = candidates(situation, exam)
         replicas = search.fewest_replicas(exam, settings, self.reach)
         if replicas and replicas <= most:
-            return Target(self._nearest(exam, settings, replicas), replicas, True, slow)
+            return Goal(self._nearest(exam, settings, replicas), replicas, True, slow)
         unaffordable = replicas
         knobs = search.least_late(exam, settings, situation.knobs, most)
         bursty = too_bursty(exam, knobs, most, exam.busy.run(knobs, most).breached - exam.excused)
         if bursty:
             exam = self._excusing(slow + bursty)
             # With nobody left to size for, the count is not the planner's to lower.
-            least = (
-                1
-                if set(exam.busy.budgets) - exam.excused
-                else min(situation.knobs.min_replicas, most)
-            )
+            has_others = bool(set(exam.busy.budgets) - exam.excused)
+            least = 1 if has_others else min(situation.knobs.min_replicas, most)
             if replicas := search.fewest_replicas(exam, settings, most):
                 replicas = max(replicas, least)
                 knobs = search.least_late(exam, settings, situation.knobs, replicas, must_hold=True)
-                return Target(knobs, replicas, True, slow, bursty, unaffordable)
-        return Target(knobs, self._useful(exam, knobs, most), False, slow, bursty, unaffordable)
+                return Goal(knobs, replicas, True, slow, bursty, unaffordable)
+        return Goal(knobs, self._useful(exam, knobs, most), False, slow, bursty, unaffordable)
 
     def _excusing(self, tenants: tuple[str, ...]) -> Exam:
         return Exam(self._twin, self._stretches, tenants) if tenants else self.exam
@@ -94,14 +91,14 @@ class Search:
         return most if at_most <= at_cap / 2 else cap
 
 
-def deployed(situation: Situation, forecast: Forecast, target: Target) -> Knobs:
-    """The target with a minimum, a cap and an autoscaler that give it the replicas it needs."""
-    now, needed = situation.knobs, target.replicas
+def with_replicas(situation: Situation, prospects: Prospects, goal: Goal) -> Knobs:
+    """The goal with a minimum, a cap and an autoscaler that give it the replicas it needs."""
+    now, needed = situation.knobs, goal.replicas
     if situation.has_fixed_count:
         allowed = (n for n in range(needed, now.min_replicas + 1) if situation.allows(REPLICAS, n))
         count = next(allowed, needed)
-        return replace(target.knobs, min_replicas=count, max_replicas=count)
-    best = replace(target.knobs, max_replicas=max(now.max_replicas, needed))
+        return replace(goal.knobs, min_replicas=count, max_replicas=count)
+    best = replace(goal.knobs, max_replicas=max(now.max_replicas, needed))
     options: dict[str, tuple[Any, ...]] = {
         "min_replicas": (needed, (needed + now.min_replicas + 1) // 2, ceil(needed / 2), 1),
         "scale_cooldown_s": (30, 90, 300),
@@ -110,17 +107,16 @@ def deployed(situation: Situation, forecast: Forecast, target: Target) -> Knobs:
     for knob, values in options.items():
         for value in dict.fromkeys(values):
             other = replace(best, **{knob: value})
-            is_moot = knob != "min_replicas" and needed == best.min_replicas == forecast.replicas(
-                best
-            )
-            if not is_moot and situation.allows(knob, value) and _is_better(forecast, other, best):
+            if knob != "min_replicas" and needed == best.min_replicas == prospects.replicas(best):
+                continue  # The count never moves, so how it would move is moot.
+            if situation.allows(knob, value) and _is_better(prospects, other, best):
                 best = other
     return best
 
 
-def _is_better(forecast: Forecast, one: Knobs, other: Knobs) -> bool:
+def _is_better(prospects: Prospects, one: Knobs, other: Knobs) -> bool:
     if one == other:
         return False
-    harm, other_harm = forecast.cautious_harm(one), forecast.cautious_harm(other)
-    is_cheaper = forecast.replicas(one) < _CHEAPER * forecast.replicas(other)
+    harm, other_harm = prospects.cautious_harm(one), prospects.cautious_harm(other)
+    is_cheaper = prospects.replicas(one) < _CHEAPER * prospects.replicas(other)
     return harm < other_harm / 2 or (harm <= other_harm and is_cheaper)
