@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Many tests spend their time waiting for a real server, so this helps even on two cores.
 TEST_PROCESSES ?= 3
 
-.PHONY: install demo test test-targets lint bench
+.PHONY: install demo test test-targets lint bench chaos
 
 install: .venv/installed
 
@@ -35,3 +35,6 @@ lint: .venv/installed-dev
 
 bench: .venv/installed-dev
 	$(BIN)/python -m benchmarks $(ARGS)
+
+chaos: .venv/installed-dev
+	$(BIN)/python -m benchmarks.chaos $(ARGS)

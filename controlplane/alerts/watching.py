@@ -4,6 +4,8 @@ import logging
 from collections.abc import Callable, Iterable
 from datetime import datetime, timedelta
 
+from django.db import InterfaceError, OperationalError
+
 from controlplane.alerts.burning import burning_slos
 from controlplane.alerts.condition import Condition
 from controlplane.alerts.pools import change_outcomes, drifted_pools, stale_data, waiting_proposals
@@ -35,6 +37,8 @@ def watch(now: datetime) -> None:
     for name, source in _SOURCES.items():
         try:
             conditions.update({condition.key: condition for condition in source(now)})
+        except (OperationalError, InterfaceError):
+            raise
         except Exception:
             # Its alerts stay as they are, and the other sources still page.
             log.exception("The %s alerts could not be checked.", name)

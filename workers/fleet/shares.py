@@ -24,7 +24,8 @@ def update_shares(needs: Mapping[int, Need], own: Host, *, trusts_silence: bool)
     heard = Q(heartbeat_at__gt=now - LOST_AFTER)
     if hosts.filter(heard, pk__lt=own.pk).exists():
         return
-    up = list(hosts.filter(heard if trusts_silence else heard | Q(shares__isnull=False)).distinct())
+    has_share = Q(pk__in=Share.objects.values("host"))
+    up = list(hosts.filter(heard if trusts_silence else heard | has_share))
     stored = _stored()
     shares = divide(needs, _candidates(up, stored, now))
     if shares != stored:

@@ -28,6 +28,8 @@ class Duties:
         self._fields = {"devices": [asdict(device) for device in devices], "pool": only}
         self._heartbeat = Heartbeat(Host, settings.HOST_NAME, secrets.token_hex(8))
         self._beat_at_s = 0.0
+        self._dividing = Seldom(HEARTBEAT_S)
+        self._needs: dict[int, Need] = {}
         self._standing_by = Seldom(600)
         self.host: Host | None = None  # Set once this process has held the host's name.
 
@@ -61,7 +63,10 @@ class Duties:
         if self._only:
             shares = {self._only.pk: 1}
         else:
-            update_shares(needs, host, trusts_silence=self._heartbeat.trusts_silence)
+            # A new count is divided at once. What the hosts do changes only with their heartbeats.
+            if self._dividing.is_due() or needs != self._needs:
+                update_shares(needs, host, trusts_silence=self._heartbeat.trusts_silence)
+                self._needs = needs
             shares = shares_of(host)
         for number, one in desired.items():
             one.replicas = one.kept_replicas = shares.get(number, 0)

@@ -1,0 +1,69 @@
+"""Usage: python -m benchmarks.chaos [PART ...]"""
+
+import os
+import shutil
+import sys
+import tempfile
+import traceback
+from pathlib import Path
+
+from benchmarks.chaos import hosts, network, resources, servers, soak, tuner
+from benchmarks.chaos.machine import faketime_library
+from benchmarks.chaos.report import Claim, Row
+from benchmarks.chaos.site import Site, site
+
+PARTS = {
+    "worker": hosts.worker,
+    "cut-off": hosts.cut_off,
+    "gateway": hosts.gateway,
+    "postgresql": servers.postgresql,
+    "redis": servers.redis,
+    "tuner": tuner.tuner,
+    "disk": resources.disk,
+    "sqlite-disk": resources.sqlite_disk,
+    "clocks": resources.clocks,
+    "soak": soak.soak,
+}
+# The bridge, the disks and every process end with these namespaces.
+ISOLATE = ["unshare", "--net", "--pid", "--mount-proc", "--kill-child"]
+_INSIDE = "_BATCHWRIGHT_CHAOS"
+
+
+def main(names: list[str]) -> None:
+    if unknown := set(names) - set(PARTS):
+        sys.exit(f"Unknown part {unknown.pop()}. Use some of: {', '.join(PARTS)}.")
+    if not os.environ.pop(_INSIDE, None):
+        _isolate(names)
+    network.build()
+    folder = Path(tempfile.mkdtemp(prefix="batchwright-chaos-"))
+    folder.chmod(0o755)  # PostgreSQL runs as another user.
+    print(f"The logs are in {folder}.\n", file=sys.stderr)
+    print("| Fault | Must hold | Seen | |\n|---|---|---|---|", flush=True)
+    with site(folder) as running:
+        rows = [row for name in names or PARTS for row in _run(name, running)]
+    sys.exit(not all(row.held for row in rows))
+
+
+def _run(name: str, running: Site) -> list[Row]:
+    try:
+        running.settle()
+        running.receiver.posts.clear()
+        rows = list(PARTS[name](running))
+    except Exception as error:  # The other parts' minutes are not thrown away.
+        traceback.print_exc()
+        rows = [Row(name, "", [Claim(False, f"did not run to the end: {error}")])]
+    print(*rows, sep="\n", flush=True)
+    return rows
+
+
+def _isolate(names: list[str]) -> None:
+    if os.geteuid():
+        sys.exit("The chaos run makes network namespaces and mounts disks, so run it as root.")
+    if not (all(map(shutil.which, ("ip", "unshare", "redis-server"))) and faketime_library()):
+        sys.exit("The chaos run needs iproute2, postgresql, redis-server and libfaketime.")
+    # The shell is process 1, and so reaps the replicas of a worker that was killed.
+    again = ["sh", "-c", '"$@"; exit', "-", sys.executable, "-m", "benchmarks.chaos", *names]
+    os.execvpe("unshare", [*ISOLATE, *again], os.environ | {_INSIDE: "1"})
+
+
+main(sys.argv[1:])
