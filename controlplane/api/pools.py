@@ -3,7 +3,6 @@
 from datetime import timedelta
 from typing import Any
 
-from django.utils import timezone
 from django_filters import rest_framework as filters
 from drf_spectacular.utils import extend_schema, extend_schema_view
 from rest_framework import serializers
@@ -19,6 +18,7 @@ from tenants.errors import Invalid
 from tenants.fields import SLUG
 from tuning.models import Mode
 from workers import actions
+from workers.fleet.vitals import database_now
 from workers.models import Pool
 from workers.scheduling.knobs import KNOB_NAMES
 
@@ -78,7 +78,7 @@ def _ready_replicas(pool: Pool) -> int | None:
     if not pool.is_managed:
         return None if pool.attachment.target_error else pool.attachment.replicas
     status = getattr(pool, "status", None)
-    if not status or pool.archived_at or timezone.now() - status.reported_at > _STATUS_HOLDS_FOR:
+    if not status or pool.archived_at or database_now() - status.reported_at > _STATUS_HOLDS_FOR:
         return 0
     return int(status.ready_replicas)
 

@@ -4,9 +4,9 @@ from datetime import UTC, datetime
 
 import numpy as np
 from django.db import transaction
-from django.utils import timezone
 
 from workers import arrivals
+from workers.fleet.vitals import database_now
 from workers.gateway.meter import UNANSWERED, Tally, Window
 from workers.gateway.pool import Status
 from workers.gateway.recording import Chunk
@@ -29,13 +29,11 @@ _TENANT_COUNTS = ("answered", "on_time", *UNANSWERED, "device_us", "retry_us")
 
 
 def write_statuses(statuses: dict[int, Status]) -> None:
-    rows = []
+    rows, now = [], database_now()
     for pool_id, status in statuses.items():
         fields = status._asdict()
         settled_at = _moment(at_s) if (at_s := fields.pop("settled_at_s")) else None
-        rows.append(
-            PoolStatus(pool_id=pool_id, reported_at=timezone.now(), settled_at=settled_at, **fields)
-        )
+        rows.append(PoolStatus(pool_id=pool_id, reported_at=now, settled_at=settled_at, **fields))
     values = [field.name for field in PoolStatus._meta.fields if not field.primary_key]
     PoolStatus.objects.bulk_create(
         rows, update_conflicts=True, unique_fields=["pool"], update_fields=values

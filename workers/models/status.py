@@ -7,7 +7,7 @@ class PoolStatus(models.Model):
     """What the gateway last said of a pool. Only the gateway writes it, about once a second."""
 
     pool = models.OneToOneField(Pool, models.CASCADE, primary_key=True, related_name="status")
-    reported_at = models.DateTimeField()
+    reported_at = models.DateTimeField()  # By the database's clock.
     live_revision = models.PositiveIntegerField()
     # When the backlog from before this revision had been answered.
     settled_at = models.DateTimeField(null=True, blank=True)
