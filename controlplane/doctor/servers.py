@@ -5,10 +5,8 @@ from collections.abc import Iterator
 from django.conf import settings
 from django.db import Error, connection, transaction
 from django.db.migrations.loader import MigrationLoader
-from kombu.exceptions import KombuError
-from redis import RedisError
+from redis import Redis, RedisError
 
-from controlplane.celery import app
 from controlplane.database.migrating import refuse_newer
 from controlplane.doctor.report import Symptom
 from controlplane.health.probes import pending_migrations
@@ -58,10 +56,11 @@ def unusable_database() -> Iterator[Symptom]:
 def unusable_broker() -> Iterator[Symptom]:
     if not settings.REDIS_URL:
         return  # The embedded one is a folder of the home.
+    tls = getattr(settings, "CELERY_BROKER_USE_SSL", {})
     try:
-        with app.connection_for_write(settings.REDIS_URL) as broker:
-            broker.ensure_connection(max_retries=0)
-    except (KombuError, RedisError, OSError) as error:
+        with Redis.from_url(settings.REDIS_URL, socket_timeout=5, **tls) as broker:
+            broker.ping()
+    except (RedisError, ValueError) as error:
         yield Symptom(
             f"Redis cannot be used: {_first_line(error)}",
             "Start Redis, or correct BATCHWRIGHT_REDIS_URL.",

@@ -1,5 +1,6 @@
 """Turn a command line into a command."""
 
+import logging
 import os
 import sys
 from importlib.metadata import version
@@ -12,6 +13,8 @@ from controlplane.doctor import report
 from controlplane.home import demo_home
 from tenants.errors import Invalid
 from workers import logs
+
+_SERVERS = ("web", "gateway", "worker", "beat", "replica")
 
 
 def run(arguments: list[str]) -> None:
@@ -33,6 +36,8 @@ def run(arguments: list[str]) -> None:
     if arguments in ([], ["help"], ["-h"], ["--help"]):
         print(_overview())
         return
+    if arguments[0] in _SERVERS and logs.is_json():
+        logging.getLogger(__name__).info("Batchwright %s starts.", version("batchwright"))
     execute_from_command_line(["batchwright", *arguments])
 
 
