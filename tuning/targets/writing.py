@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from django.utils import timezone
 
-from tuning import wording
+from tuning.engine.words import duration
 from tuning.models import Change, Mode, Tuner, Write
 from tuning.states import State
 from tuning.targets import leases
@@ -108,7 +108,7 @@ class Writer:
                 self._fail(write, fault)
                 return None
         if _has_passed(self.ready_timeout_s, self.change.applied_at or write.started_at):
-            waited = wording.duration(self.ready_timeout_s)
+            waited = duration(self.ready_timeout_s)
             self._fail(write, f"It was not serving within {waited}. {why_not}")
         return None
 
@@ -197,7 +197,7 @@ class Writer:
             raise TargetError(f"{self.knob} was set to {shown(wanted)} by hand. {why_not}")
         timeout_s = self.target.connection["by_hand_timeout_s"]
         if not seen_at and _has_passed(timeout_s, write.started_at):
-            raise Stale(f"It was not seen live within {wording.duration(timeout_s)}. {why_not}")
+            raise Stale(f"It was not seen live within {duration(timeout_s)}. {why_not}")
         return None
 
     def _why_not_serving(self, reading: Reading, wanted: Any) -> str:
