@@ -62,7 +62,8 @@ def viewer():
 
 
 @pytest.fixture
-def stack(tmp_path):
-    """Not started yet, so that a test can apply its pools first."""
-    with Stack(tmp_path) as running:
+def stack(tmp_path, request):
+    """Not started yet, so that a test can apply its pools first. See `on_both_stacks`."""
+    on_servers = getattr(request, "param", "") == "postgresql-redis"
+    with Stack(tmp_path, **request.getfixturevalue("servers") if on_servers else {}) as running:
         yield running

@@ -6,9 +6,10 @@ from typing import Any
 from tenants.access import TUNER, Actor, Role
 from tenants.errors import Conflict, Forbidden, Invalid, Refusal, unknown
 from tenants.locks import editing
-from tuning import applying, wording
+from tuning import applying
 from tuning.controls import cooldown_left_s
 from tuning.engine.summaries import action
+from tuning.engine.words import duration
 from tuning.models import Change, Mode, Tuner, TuningSettings
 from tuning.states import ACTIVE, NEXT, State
 from tuning.targets.registry import target_of
@@ -125,9 +126,7 @@ def _check_approval(change: Change, by: Actor, *, waived: bool) -> None:
         raise Conflict(f"Change {change.after_id} comes before it. Approve or reject that first.")
     _check_writable(change, change.to_value, may_end_observation=waived)
     if not waived and (left_s := cooldown_left_s(change.pool)):
-        raise Conflict(
-            f"Cooling down for {wording.duration(left_s)}. A reason waives the cooldown."
-        )
+        raise Conflict(f"Cooling down for {duration(left_s)}. A reason waives the cooldown.")
 
 
 def _check_revert(change: Change, by: Actor) -> None:

@@ -16,13 +16,13 @@ from tuning.engine.predictions import predict
 from tuning.engine.situation import REPLICAS
 from tuning.engine.steps import Step
 from tuning.engine.summaries import summary
+from tuning.engine.words import duration
 from tuning.hours import within_hours
 from tuning.measuring import has_only_means
 from tuning.models import Change, Mode, Tuner, TuningSettings
 from tuning.states import State
 from tuning.survey import Survey
 from tuning.transitions import lock, move
-from tuning.wording import duration
 from workers.billing.prices import price_of
 from workers.scheduling.knobs import KNOB_NAMES
 

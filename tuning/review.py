@@ -12,7 +12,7 @@ from tuning.engine.findings import find
 from tuning.engine.planner import plan
 from tuning.engine.sizing import replicas_by_replay
 from tuning.engine.thresholds import checked_thresholds
-from tuning.engine.words import listed
+from tuning.engine.words import duration, listed
 from tuning.exploring import batch_size_to_try, propose_trial
 from tuning.measuring import STALE_AFTER
 from tuning.models import Mode, Tuner, TuningSettings
@@ -20,7 +20,6 @@ from tuning.states import ACTIVE
 from tuning.summarizing import summarize
 from tuning.survey import NO_PROFILE, Survey
 from tuning.transitions import words
-from tuning.wording import duration
 from workers.models import Pool, StoredProfile
 from workers.profiles import request_reprofile
 

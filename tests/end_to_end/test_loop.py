@@ -8,7 +8,7 @@ import pytest
 
 from tests.browser.chromium import log_in, page  # noqa: F401
 from tests.end_to_end.traffic import Load, declared
-from tests.stack import wait_for
+from tests.stack import on_both_stacks, wait_for
 
 pytestmark = pytest.mark.stack
 
@@ -16,6 +16,7 @@ ENDS = ("kept", "inconclusive", "rolled_back", "failed")
 
 
 @pytest.mark.browser
+@on_both_stacks
 def test_an_operator_approves_the_cure_for_a_pool_in_breach_and_sees_it_kept(stack, page):  # noqa: F811
     stack.apply(declared({"max_batch": 1}))
     password = stack.say("user", "olive", "--role", "operator")
@@ -71,6 +72,7 @@ def test_a_restart_keeps_all_data_and_resumes_the_observation(stack):
     wait_for(lambda: stack.get("costs/")["tenants"][0]["requests"] == sent, 30, "every request")
 
 
+@on_both_stacks
 def test_the_bill_is_wall_time_by_replicas_by_price_and_loadtest_counts_every_request(stack):
     stack.apply(declared({"min_replicas": 2, "max_replicas": 2}, mode="off"))
     stack.start().wait_ready("embed", replicas=2)

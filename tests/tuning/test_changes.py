@@ -1,3 +1,4 @@
+import sys
 import threading
 from datetime import time, timedelta
 
@@ -251,6 +252,22 @@ def test_isolating_a_tenant_opens_its_pool_and_a_revert_closes_it(operator):
     changes.revert(change, by=operator)
     assert read_back(change).state == "rolled_back"
     assert Pool.objects.get(slug="embed-noisy").archived_at
+
+
+def test_a_worker_that_dies_as_it_gives_up_leaves_the_knob_and_the_record_agreeing(
+    operator, monkeypatch
+):
+    pool, now = make_pool(min_replicas=1), timezone.now()
+    change = applied(pool, "min_replicas", 2, operator)
+    failed = {"state": "failed", "model_version": pool.model_version, "started_at": timezone.now()}
+    host = Host.objects.create(name="here", heartbeat_at=now)
+    Replica.objects.bulk_create(Replica(pool=pool, host=host, **failed) for _ in range(3))
+    with monkeypatch.context() as dying, pytest.raises(SystemExit):
+        dying.setattr(applying, "move", lambda *_, **__: sys.exit())
+        read_back(change)
+    assert knobs_of(pool).min_replicas == 2
+    assert read_back(change).state == "failed"
+    assert knobs_of(pool).min_replicas == 1
 
 
 @pytest.mark.parametrize(

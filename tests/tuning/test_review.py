@@ -10,6 +10,7 @@ from tests.tuning.pools import ago, knobs_of, make_pool, serve, store_batchable_
 from tuning import changes, controls, studies, tasks
 from tuning.models import Change, Tuner
 from tuning.review import review
+from tuning.survey import Survey
 from workers.models import Host, Pool, PoolWindow, Replica, StoredProfile
 
 pytestmark = pytest.mark.django_db
@@ -134,6 +135,17 @@ def test_a_trusted_twin_sizes_the_autoscaler():
     review(pool)
     # 100 requests/s at 20.2 ms each, and a tenth more for caution, take 2.25 replicas.
     assert Pool.objects.get().twin_replicas == 3
+
+
+def test_a_plan_is_bounded_by_the_hosts_that_take_replicas_unless_another_scaler_adds_them():
+    pool, now = overloaded(), timezone.now()
+    four = {"devices": [{"memory_mib": 1000, "parallel_replicas": 4}]}
+    Host.objects.create(name="up", heartbeat_at=now, **four)
+    Host.objects.create(name="drained", heartbeat_at=now, is_drained=True, **four)
+    Host.objects.create(name="lost", heartbeat_at=now - timedelta(seconds=20), **four)
+    assert Survey(pool).situation.most_replicas == 4
+    pool.scaler = Pool.Scaler.EXTERNAL
+    assert Survey(pool).situation.most_replicas is None
 
 
 def test_a_persons_proposal_gets_a_prediction_that_names_its_loser(operator):

@@ -1,0 +1,25 @@
+import sys
+from pathlib import Path
+from typing import Any
+
+from django.core.management import CommandParser
+
+from controlplane.backups.saving import save, save_as
+from controlplane.management import base
+from tenants.errors import Invalid
+
+
+class Command(base.Command):
+    help = "Write all data to a file, as of one instant. Batchwright may go on running."
+    needs_database = False
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument("file", help="a new file, an earlier backup, or - for standard output")
+
+    def handle(self, *, file: str, **options: Any) -> None:
+        try:
+            rows = save(sys.stdout.buffer) if file == "-" else save_as(Path(file))
+        except OSError as error:
+            raise Invalid(f"{file} cannot be written: {error.strerror}.") from None
+        if file != "-":
+            self.stdout.write(f"Wrote {rows:,} rows to {file}.")

@@ -1,0 +1,30 @@
+import sys
+from pathlib import Path
+from typing import Any
+
+from django.core.management import CommandParser
+
+from controlplane.backups.file import Reader
+from controlplane.backups.restoring import restore
+from controlplane.management import base
+from tenants.errors import Invalid
+
+
+class Command(base.Command):
+    help = "Load a backup into an empty database. Batchwright must be stopped."
+    needs_database = False
+
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument("file", help="what `backup` wrote, or - for standard input")
+        parser.add_argument("--replace", action="store_true", help="delete the data that is there")
+
+    def handle(self, *, file: str, replace: bool, **options: Any) -> None:
+        name = "The input" if file == "-" else file
+        try:
+            with sys.stdin.buffer if file == "-" else Path(file).open("rb") as opened:
+                backup = Reader(opened, name)
+                rows = restore(backup, replace=replace)
+        except OSError as error:
+            raise Invalid(f"{name} cannot be read: {error.strerror}.") from None
+        header = backup.header
+        self.stdout.write(f"Restored {rows:,} rows as of {header.made_at} ({header.release}).")

@@ -1,0 +1,30 @@
+"""What one database takes, the other must. Run these on both: see `TEST_DATABASE`."""
+
+import pytest
+
+from tenants.errors import Invalid
+from tenants.people import create_user
+from tests.tuning.pools import make_pool
+from tuning.models import Tuner
+from workers.models import Pool
+
+pytestmark = pytest.mark.django_db
+
+
+def test_a_model_is_read_back_as_it_was_written_so_its_version_stays():
+    model = {"example_input": {"zebra": 1.0, "ant": 1e16, "b": -0.0, "text": "\0"}}
+    written = Pool.objects.create(slug="embed", model=model)
+    read = Pool.objects.get()
+    assert (repr(read.model), read.model_version) == (repr(model), written.model_version)
+
+
+def test_a_nul_in_a_search_or_in_stored_text_is_no_error():
+    assert not Pool.objects.filter(slug="a\0").exists()
+    make_pool()
+    Tuner.objects.update(conclusion="The server said: \0.")
+    assert Tuner.objects.get().conclusion.startswith("The server said: ")
+
+
+def test_a_name_that_outgrows_its_column_when_normalised_is_refused(admin):
+    with pytest.raises(Invalid, match="up to 150"):
+        create_user("\N{LATIN SMALL LIGATURE FFI}" * 51, "viewer", by=admin)
