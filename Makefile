@@ -3,7 +3,7 @@ BIN := .venv/bin
 # Many tests spend their time waiting for a real server, so this helps even on two cores.
 TEST_PROCESSES ?= 3
 
-.PHONY: install demo test test-targets lint bench chaos
+.PHONY: install demo test test-postgresql test-targets lint bench chaos
 
 install: .venv/installed
 
@@ -21,6 +21,10 @@ demo: install
 	exec $(BIN)/batchwright demo $(ARGS)
 
 test: .venv/installed-dev
+	$(BIN)/pytest --numprocesses $(TEST_PROCESSES) --dist loadfile $(ARGS)
+
+test-postgresql: export TEST_DATABASE = postgresql
+test-postgresql: .venv/installed-dev
 	$(BIN)/pytest --numprocesses $(TEST_PROCESSES) --dist loadfile $(ARGS)
 
 test-targets: .venv/installed-dev

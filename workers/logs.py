@@ -46,7 +46,8 @@ def configure(role: str) -> None:
     if is_json():
         logging.captureWarnings(True)
         sys.excepthook = lambda kind, error, frames: _log_uncaught(error)
-        threading.excepthook = sys.unraisablehook = lambda it: _log_uncaught(it.exc_value)
+        threading.excepthook = lambda raised: _log_uncaught(raised.exc_value)
+        sys.unraisablehook = lambda raised: _log_uncaught(raised.exc_value)
     elif level > logging.DEBUG:
         logging.getLogger(ACCESS).disabled = True  # Open pages refresh, and would fill a terminal.
 

@@ -21,6 +21,7 @@ def wrong_clock(ahead_s: int) -> dict[str, str]:
         "LD_PRELOAD": str(faketime_library()),
         "FAKETIME": f"{ahead_s:+d}",
         "FAKETIME_DONT_FAKE_MONOTONIC": "1",
+        "PYTHONPATH": str(Path(__file__).parent / "faketime"),
     }
 
 

@@ -19,7 +19,7 @@ _STANDING_ALONE: dict[str, Check] = {
 }
 _READING_THE_DATABASE: dict[str, Check] = {
     "clock": machine.wrong_clock,
-    "tasks": installation.tasks_never_run,
+    "tasks": installation.idle_tasks,
     "fleet": installation.fleet_troubles,
     "gateways": links.unreachable_gateways,
     "encryption": links.unencrypted_links,

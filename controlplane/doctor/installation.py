@@ -9,11 +9,11 @@ from django.db import connection
 from controlplane import fleet
 from controlplane.doctor.report import Symptom, warning
 from controlplane.models import Destination
-from controlplane.pages.layout import counted, listed
 from controlplane.pages.replicas import replicas_of
 from tenants import secrets
 from tenants.access import Role
 from tenants.models import User
+from tuning.engine.words import counted, listed
 from tuning.models import Attachment
 from workers.billing.prices import prices_of
 from workers.fleet.troubles import troubles
@@ -21,8 +21,8 @@ from workers.models import Pool, TaskRun
 from workers.periodic import Queue
 
 
-def tasks_never_run() -> Iterator[Symptom]:
-    """A queue that has run and then stalled is one of the fleet's troubles."""
+def idle_tasks() -> Iterator[Symptom]:
+    yield from _troubles(of_tasks=True)
     have_run = set(TaskRun.objects.values_list("queue", flat=True))
     if idle := [queue for queue in get_args(Queue) if queue not in have_run]:
         yield Symptom(
@@ -32,7 +32,7 @@ def tasks_never_run() -> Iterator[Symptom]:
 
 
 def fleet_troubles() -> Iterator[Symptom]:
-    return (Symptom(f"{trouble.title}.", trouble.cure) for trouble in troubles())
+    return _troubles(of_tasks=False)
 
 
 def made_for_one_host() -> Iterator[Symptom]:
@@ -109,6 +109,12 @@ def no_admin() -> Iterator[Symptom]:
         for admin in admins
     ):
         yield warning("No admin can log in.", "batchwright user NAME --role admin")
+
+
+def _troubles(*, of_tasks: bool) -> Iterator[Symptom]:
+    for trouble in troubles():
+        if trouble.key.startswith("tasks:") == of_tasks:
+            yield Symptom(f"{trouble.title}.", trouble.cure)
 
 
 def _attachments() -> list[Attachment]:

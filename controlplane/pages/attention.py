@@ -8,9 +8,10 @@ from django.utils import timezone
 
 from controlplane.pages.budget import budget_sentence, budget_tone
 from controlplane.pages.health import Health
-from controlplane.pages.layout import Answer, counted, listed
+from controlplane.pages.layout import Answer
 from controlplane.templatetags.figures import age
 from tenants.models import Tenant
+from tuning.engine.words import counted, listed
 from workers.billing.outlook import Outlook
 
 _STANDINGS_FRESH = timedelta(minutes=2)

@@ -15,7 +15,7 @@ from tuning.models import Study
 pytestmark = pytest.mark.browser
 
 EMPTY = ("/", "/pools/", "/advice/", "/changes/", "/costs/", "/alerts/", "/settings/destinations/")
-SETTINGS = ("people", "tokens", "prices", "caps", "hours", "classes", "tuning", "audit")
+SETTINGS = ("people", "tokens", "hosts", "prices", "caps", "hours", "classes", "tuning", "audit")
 FULL = (
     *("/", "/tenants/odd/", "/tenants/chat/statement/", "/pools/", "/pools/embed/"),
     *("/advice/embed/", "/changes/", "/costs/", "/alerts/", "/new/pool/"),

@@ -97,11 +97,13 @@ class Site:
             )
 
     def read_only(self):
-        is_sqlite = connection.vendor == "sqlite"
         cursor = connection.cursor()
-        cursor.execute("PRAGMA query_only=1" if is_sqlite else "SET TRANSACTION READ ONLY")
-        if is_sqlite:
+        if connection.vendor == "sqlite":
+            cursor.execute("PRAGMA query_only=1")
             self.servers.callback(cursor.execute, "PRAGMA query_only=0")
+        else:
+            self.servers.callback(connection.savepoint_rollback, connection.savepoint())
+            cursor.execute("SET TRANSACTION READ ONLY")
 
 
 @pytest.fixture
@@ -135,7 +137,7 @@ SPOILED = [
     ("dashboard", "warning", "refused", lambda s: s.set(PUBLIC_URL=f"http://{closed()}")),
     ("clock", "problem", "ahead of the database", lambda s: s.patch.setattr(vitals, "database_now", lambda: LONG_AGO)),
     ("tasks", "problem", "on the work queue", lambda s: TaskRun.objects.filter(queue="work").delete()),
-    ("fleet", "problem", "control queue are not running", lambda s: TaskRun.objects.update(began_at=LONG_AGO)),
+    ("tasks", "problem", "control queue are not running", lambda s: TaskRun.objects.update(began_at=LONG_AGO)),
     ("fleet", "problem", "--retire gpu-1", lambda s: Host.objects.update(heartbeat_at=LONG_AGO)),
     ("gateways", "problem", "Connection refused", lambda s: s.gateway_at(f"http://{closed()}")),
     ("gateways", "problem", "LINK_SECRET", lambda s: s.gateway_at(s.serve(401))),

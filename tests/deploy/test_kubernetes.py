@@ -17,10 +17,13 @@ from tests.prometheus import Prometheus
 from tests.stack import ROOT, free_port, wait_for
 from tests.targets import pools
 from tests.targets.servers.kubernetes import Kubernetes
-from tests.tuning.pools import gateway_reports, knobs_of, make_pool
+from tests.tuning.pools import ago, gateway_reports, knobs_of, make_pool
+from tuning import applying
+from tuning.models import Change
 from tuning.targets import external
 from workers import pods
-from workers.models import Pool
+from workers.fleet.vitals import database_now
+from workers.models import Host, Pool
 
 pytestmark = pytest.mark.stack
 
@@ -75,6 +78,11 @@ def applied(pool, knob, to):
     return pools.applied(pool, knob, to, meanwhile=lambda: gateway_reports(pool))
 
 
+def reconcile():
+    external.reconcile_hpas()
+    pools.finish_background_work()
+
+
 def test_every_pod_is_admitted_as_restricted_and_any_slug_gets_names_of_its_own(namespace):
     namespace.cluster.kubectl(
         "apply", "--server-side", "--validate=strict", "-f", DEPLOY / "kubernetes/nodes.yaml"
@@ -126,9 +134,27 @@ def test_each_knob_reaches_the_hpa_and_old_manifests_do_not_stay(namespace):
     namespace.apply(stdin=manifests("embed"))  # It would refuse a field that differs from ours.
     namespace.apply("--force-conflicts", "--filename=-", stdin=old)
     assert hpa_of(namespace) == (1, 8, "700m", 90)
-    external.reconcile_hpas()
-    pools.finish_background_work()
+    reconcile()
     assert hpa_of(namespace) == (1, 5, "550m", 30)
+
+
+def test_a_minimum_whose_pods_never_come_is_taken_back_but_only_while_a_host_is_up(namespace):
+    pool = external_pool(start_grace_s=1)
+    namespace.apply(stdin=manifests("embed"))
+    host = Host.objects.create(name="pod-1", heartbeat_at=ago(60), pool=pool)
+    pool.replicas.create(
+        host=host, model_version=pool.model_version, state="ready", started_at=ago(60)
+    )
+    change = pools.approved(pool, "min_replicas", 2)
+    Change.objects.update(state_since=ago(30))
+    gateway_reports(pool)
+    pools.advance_until(change.writes.exists, change)
+    applying.advance(change)
+    assert (change.state, hpa_of(namespace)[0]) == ("applying", 2)
+    pools.ended(change, meanwhile=lambda: Host.objects.update(heartbeat_at=database_now()))
+    assert (change.state, knobs_of(pool).min_replicas) == ("failed", 1)
+    reconcile()
+    assert hpa_of(namespace)[0] == 1
 
 
 def test_a_change_that_cannot_reach_the_hpa_fails_and_says_why(namespace, settings, monkeypatch):

@@ -71,10 +71,10 @@ def _json() -> str:
 
 
 def _table() -> str:
-    rows = [(kind, one.name, one.state, one.clock, one.disk, has) for kind, one, has in _members()]
+    rows = [[kind, one.name, one.state, one.clock, one.disk, has] for kind, one, has in _members()]
     if not rows:
         return "Nothing has run yet. `batchwright up` starts one of everything."
-    rows.insert(0, ("KIND", "NAME", "STATE", "CLOCK", "FREE DISK", "RUNS"))
+    rows.insert(0, ["KIND", "NAME", "STATE", "CLOCK", "FREE DISK", "RUNS"])
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
@@ -83,7 +83,8 @@ def _members() -> Iterator[tuple[str, fleet.Member, str]]:
     for host in fleet.hosts():
         replicas = ", ".join(f"{pool}: {count}" for pool, count in host.replicas_by_pool)
         devices = f" on {host.device_counts}" if host.devices else ""
-        yield "pod" if host.pool else "host", host, f"{replicas or 'nothing'}{devices}"
+        runs = replicas or ("unknown" if host.state == State.LOST else "nothing")
+        yield "pod" if host.pool else "host", host, runs + devices
     for gateway in fleet.gateways():
         at = f" at {gateway.url}" if gateway.url else ""
         yield "gateway", gateway, f"{', '.join(gateway.pools) or 'nothing'}{at}"

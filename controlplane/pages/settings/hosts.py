@@ -9,12 +9,13 @@ from django.urls import reverse
 from controlplane import fleet
 from controlplane.fleet import State
 from controlplane.pages.access import act, actor_of, button, page
-from controlplane.pages.layout import Answer, counted, paged, show
+from controlplane.pages.layout import Answer, paged, show
 from controlplane.pages.settings.tabs import tabs
 from tenants.access import Role
+from tuning.engine.words import counted
 from workers.billing.prices import set_always_paid
 from workers.fleet import actions
-from workers.fleet.troubles import Trouble, troubles
+from workers.fleet.troubles import troubles
 from workers.models import Host
 
 _WORST_FIRST = (State.LOST, State.DRAINING, State.DRAINED, State.UP, State.STOPPED)
@@ -23,14 +24,18 @@ _WORST_FIRST = (State.LOST, State.DRAINING, State.DRAINED, State.UP, State.STOPP
 @page(Role.VIEWER)
 def listing(request: HttpRequest) -> HttpResponse:
     hosts, gateways = fleet.hosts(), fleet.gateways()
-    found = sorted(troubles(), key=lambda trouble: not trouble.is_critical)
+    worst_first = sorted(troubles(), key=lambda trouble: not trouble.is_critical)
+    found = [
+        Answer("bad" if one.is_critical else "warn", f"{one.title}.", one.cure.replace("`", '"'))
+        for one in worst_first
+    ]
     machines = [host for host in hosts if not host.pool]
     pods: dict[str, Counter[str]] = defaultdict(Counter)
     for host in hosts:
         if host.pool:
             pods[host.pool][host.state] += 1
     context = {
-        "answer": _answer(found, hosts, gateways),
+        "answer": found[0] if found else _calm(hosts, gateways),
         "troubles": found[1:],
         "rows": paged(request, sorted(machines, key=lambda host: _WORST_FIRST.index(host.state))),
         "pods": [(pool, states.most_common()) for pool, states in sorted(pods.items())],
@@ -65,12 +70,7 @@ def always_paid(request: HttpRequest, number: int) -> HttpResponse:
     return act(request, lambda: set_always_paid(host, paid, by=by), "Saved.", reverse("hosts"))
 
 
-def _answer(
-    found: list[Trouble], hosts: list[fleet.HostRow], gateways: list[fleet.GatewayRow]
-) -> Answer:
-    if found:
-        worst = found[0]
-        return Answer("bad" if worst.is_critical else "warn", f"{worst.title}.", worst.cure)
+def _calm(hosts: list[fleet.HostRow], gateways: list[fleet.GatewayRow]) -> Answer:
     up = sum(host.is_running for host in hosts)
     serving = sum(gateway.state == State.UP for gateway in gateways)
     counts = f"{counted(up, 'host')} and {counted(serving, 'gateway')} are up."
