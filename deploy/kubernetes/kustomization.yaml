@@ -1,4 +1,4 @@
-# Batchwright without its pools, which `batchwright manifests POOL` prints. See docs/deployment.md.
+# Batchwright without its pools, which `batchwright manifests POOL` prints. See docs/kubernetes.md.
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
 namespace: batchwright
