@@ -11,7 +11,7 @@ from workers.models import Pool
 pytestmark = pytest.mark.django_db
 
 
-def test_a_pool_is_printed_with_the_playbooks_figures_and_warnings_apart(capsys):
+def test_a_pool_is_printed_with_its_figures_and_warnings_apart(capsys):
     make_pool()
     call_command("manifests", "embed", "--gpus=1")
     printed, warned = capsys.readouterr()
