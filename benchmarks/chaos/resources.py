@@ -3,7 +3,6 @@
 import sqlite3
 import ssl
 import subprocess
-import sys
 import time
 from collections.abc import Iterator
 from contextlib import closing
@@ -100,5 +99,5 @@ class _Books:
 
 def _sound(site: Site) -> Claim:
     check = [program("pg_amcheck"), "--install-missing", "--heapallindexed", site.postgresql.url]
-    is_sound = subprocess.call(check, stdout=sys.stderr) == 0
+    is_sound = subprocess.call(check) == 0
     return Claim(is_sound, f"`pg_amcheck` {'ok' if is_sound else 'failed'}")
