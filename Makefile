@@ -21,11 +21,11 @@ demo: install
 	exec $(BIN)/batchwright demo $(ARGS)
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses $(TEST_PROCESSES) --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses $(TEST_PROCESSES) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-postgresql: export TEST_DATABASE = postgresql
 test-postgresql: .venv/installed-dev
-	$(BIN)/pytest --numprocesses $(TEST_PROCESSES) --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses $(TEST_PROCESSES) --dist loadfile --no-loadscope-reorder $(ARGS)
 
 test-targets: .venv/installed-dev
 	tests/install_peers.sh prometheus triton kubernetes ray torchserve

@@ -66,4 +66,4 @@ def stack(tmp_path, request):
     """Not started yet, so that a test can apply its pools first. See `on_both_stacks`."""
     on_servers = getattr(request, "param", "") == "postgresql-redis"
     with Stack(tmp_path, **request.getfixturevalue("servers") if on_servers else {}) as running:
-        yield running
+        yield running if on_servers else running.migrated()

@@ -6,11 +6,10 @@ import signal
 import subprocess
 from contextlib import contextmanager
 
-import httpx
 import pytest
 import yaml
 
-from tests.stack import ROOT, free_port
+from tests.stack import HTTP, ROOT, free_port
 from tests.targets.servers.process import Server
 
 
@@ -52,8 +51,8 @@ class Prometheus(Server):
         )
         self.wait_until(lambda: "Server is ready" in self.output, OSError)
 
-    def values(self, query):
-        reply = httpx.get(f"{self.url}/api/v1/query", params={"query": query}, trust_env=False)
+    def values(self, query, **parameters):
+        reply = HTTP.get(f"{self.url}/api/v1/query", params={"query": query, **parameters})
         return [float(one["value"][1]) for one in reply.raise_for_status().json()["data"]["result"]]
 
     @contextmanager

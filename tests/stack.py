@@ -3,9 +3,13 @@
 import os
 import signal
 import socket
+import sqlite3
 import subprocess
 import sys
+import tempfile
 import time
+from contextlib import closing
+from functools import cache
 from pathlib import Path
 
 import httpx
@@ -14,6 +18,10 @@ import yaml
 
 ROOT = Path(__file__).parent.parent
 MODELS = ROOT / "tests" / "models"
+_DATABASE = "batchwright.sqlite3"
+
+# One for all, because making a client loads every certificate authority.
+HTTP = httpx.Client(timeout=60, trust_env=False, limits=httpx.Limits(max_keepalive_connections=0))
 
 on_both_stacks = pytest.mark.parametrize("stack", ["embedded", "postgresql-redis"], indirect=True)
 
@@ -26,11 +34,21 @@ def free_port():
 
 def wait_for(condition, timeout_s=90, what=None):
     """The first true value of `condition()`."""
-    deadline = time.monotonic() + timeout_s
+    began_s = time.monotonic()
     while not (value := condition()):
-        assert time.monotonic() < deadline, f"Gave up waiting for {what or condition}."
-        time.sleep(0.1)
+        waited_s = time.monotonic() - began_s
+        assert waited_s < timeout_s, f"Gave up waiting for {what or condition}."
+        time.sleep(min(0.1 + waited_s / 10, 0.6))  # Asking takes CPU from what is awaited.
     return value
+
+
+@cache
+def _empty_database():
+    with tempfile.TemporaryDirectory() as folder:
+        stack = Stack(folder)
+        stack.command("hosts")
+        with closing(sqlite3.connect(stack.home / _DATABASE)) as database:
+            return database.serialize()
 
 
 class Stack:
@@ -60,6 +78,12 @@ class Stack:
         for api in self._apis.values():
             api.close()
         print(self.output)  # pytest shows it beside a failure.
+
+    def migrated(self):
+        """Start from a copy of an empty SQLite database, which saves seconds."""
+        self.home.mkdir(mode=0o700)
+        (self.home / _DATABASE).write_bytes(_empty_database())
+        return self
 
     def command(self, *arguments, check=True):
         done = subprocess.run(
@@ -126,12 +150,10 @@ class Stack:
         return self.say("key", tenant)
 
     def infer(self, tenant, pool, key, value):
-        return httpx.post(
+        return HTTP.post(
             f"{self.gateway_url}/v1/{tenant}/{pool}/infer",
             json={"input": value},
             headers={"Authorization": f"Bearer {key}"},
-            timeout=60,
-            trust_env=False,
         )
 
     def wait_ready(self, pool, replicas=1, timeout_s=180):

@@ -1,5 +1,6 @@
 """Turn a command line into a command."""
 
+import gc
 import logging
 import os
 import sys
@@ -33,6 +34,8 @@ def run(arguments: list[str]) -> None:
             )
             sys.exit(1)
         sys.exit(f"Error: {error}")
+    gc.freeze()
+    gc.enable()
     if arguments in ([], ["help"], ["-h"], ["--help"]):
         print(_overview())
         return

@@ -5,6 +5,7 @@ import re
 import shutil
 import subprocess
 from datetime import timedelta
+from functools import partial
 
 import pytest
 import yaml
@@ -85,10 +86,12 @@ def test_a_real_prometheus_scrapes_it_and_every_panel_and_rule_finds_data(
     (tmp_path / "batchwright-token").write_text(new_token("viewer"))
     dashboard = json.loads((DEPLOY / "grafana/batchwright.json").read_text())
     with Prometheus(tmp_path, config=config) as prometheus:
-        wait_for(lambda: prometheus.values("batchwright_month_cost_usd"))
+        # All at one scrape's instant: on a busy machine, the next scrape may time out.
+        [at_s] = wait_for(lambda: prometheus.values("timestamp(batchwright_month_cost_usd)"))
+        values = partial(prometheus.values, time=at_s)
         for target in (target for panel in dashboard["panels"] for target in panel["targets"]):
-            assert prometheus.values(re.sub(r"\$(tenant|pool)", ".*", target["expr"])), target
-        quiet = {rule["alert"] for rule in RULES if not prometheus.values(rule["expr"])}
+            assert values(re.sub(r"\$(tenant|pool)", ".*", target["expr"])), target
+        quiet = {rule["alert"] for rule in RULES if not values(rule["expr"])}
     assert quiet == {"BatchwrightDown", "BatchwrightFiguresStale", "BatchwrightChangeUndone"}
 
 

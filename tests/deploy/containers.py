@@ -11,7 +11,7 @@ from pathlib import Path
 
 import httpx
 
-from tests.stack import MODELS, ROOT, free_port, wait_for
+from tests.stack import HTTP, MODELS, ROOT, free_port, wait_for
 from tests.targets.servers.process import Server
 
 # How this machine reaches the model hub.
@@ -93,8 +93,7 @@ class Tenant:
         )
 
     def infer(self):
-        with httpx.Client(trust_env=False) as own:
-            return self._post(own)
+        return self._post(HTTP)
 
     def _post(self, client):
         return client.post(self.url, json={"input": "hello"}, headers=self.headers, timeout=60)

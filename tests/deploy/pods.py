@@ -12,7 +12,7 @@ import httpx
 import trustme
 
 from tests.deploy.containers import Container
-from tests.stack import wait_for
+from tests.stack import HTTP, wait_for
 
 _METRICS = "external.metrics.k8s.io"
 
@@ -77,7 +77,7 @@ class Pod(ExitStack):
         port = next(p["containerPort"] for p in self._main["ports"] if p["name"] == asked["port"])
         url = f"http://127.0.0.1:{self.main.real(port)}{asked['path']}"
         # A kubelet calls a pod by its address, which no setting can list.
-        return httpx.get(url, headers={"Host": "10.1.2.3"}, trust_env=False).status_code == 200
+        return HTTP.get(url, headers={"Host": "10.1.2.3"}).status_code == 200
 
     def wait_ready(self):
         for probe in ("startupProbe", "readinessProbe", "livenessProbe"):

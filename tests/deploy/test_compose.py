@@ -87,7 +87,9 @@ def test_its_services_start_together_become_healthy_and_serve(tmp_path, postgres
         tenant = Tenant(f"http://127.0.0.1:{ports['8001']}", roles["web"].say("key", "acme"))
         tenant.wait_served()
         assert tenant.infer().json() == {"output": "hello"}
-        with httpx.Client(base_url=f"http://127.0.0.1:{ports['8000']}", trust_env=False) as web:
+        with httpx.Client(
+            base_url=f"http://127.0.0.1:{ports['8000']}", timeout=60, trust_env=False
+        ) as web:
             assert web.get("/login/").status_code == 301
             assert web.get("/login/", headers={"X-Forwarded-Proto": "https"}).status_code == 200
         for name, running in roles.items():

@@ -1,20 +1,11 @@
+"""How the demo fails. `test_install.py` runs it through."""
+
 import pytest
 
 from tests.end_to_end.traffic import declared
-from tests.stack import free_port, wait_for
+from tests.stack import free_port
 
 pytestmark = pytest.mark.stack
-
-
-def test_the_demo_serves_the_real_model_and_proposes_batching(stack):
-    stack.start("demo")
-    stack.wait_ready("demo", timeout_s=400)
-    change = wait_for(lambda: stack.get("changes/", pool="demo")["results"], 180, "a proposal")[-1]
-    assert (change["knob"], change["from"], change["state"]) == ("max_batch", 1, "proposed")
-    costs = stack.get("costs/")["tenants"]
-    assert {t["tenant"] for t in costs if t["requests"]} == {"chat", "search", "bulk"}
-    assert stack.stop() == 0
-    assert "Traceback" not in stack.output
 
 
 def test_an_unreachable_hub_ends_the_demo_with_a_clear_message(stack):

@@ -64,7 +64,7 @@ class Installation:
 class InstalledStack(Stack):
     program = None
 
-    def _command_line(self, *arguments):
+    def command_line(self, *arguments):
         return [str(self.program), *map(str, arguments)]
 
 
@@ -106,7 +106,7 @@ def torch_importers(tmp_path, monkeypatch):
     return lambda: set(log.read_text().splitlines())
 
 
-def test_the_demo_runs_from_a_wheel_which_it_leaves_as_it_was(
+def test_the_demo_proposes_batching_from_a_wheel_which_it_leaves_as_it_was(
     from_wheel, torch_importers, tmp_path, monkeypatch
 ):
     monkeypatch.chdir(tmp_path)
@@ -125,6 +125,10 @@ def test_the_demo_runs_from_a_wheel_which_it_leaves_as_it_was(
         key = stack.key("chat")
         answer = wait_for(lambda: stack.infer("chat", "demo", key, "Hello").json().get("output"))
         assert len(answer) == 384
+        [*_, change] = wait_for(lambda: stack.get("changes/")["results"], 180, "a proposal")
+        assert (change["knob"], change["from"], change["state"]) == ("max_batch", 1, "proposed")
+        costs = stack.get("costs/")["tenants"]
+        assert {t["tenant"] for t in costs if t["requests"]} == {"chat", "search", "bulk"}
         _visit_pages(stack)
         assert stack.stop() == 0
         assert "Traceback" not in stack.output

@@ -20,7 +20,7 @@ def test_the_first_admin_can_log_in_and_ctrl_c_leaves_no_process(stack):
     stack.apply(declared({}))
     stack.start()
     password = re.search(r"as admin, with the password (\S+)", stack.output)[1]
-    with httpx.Client(base_url=stack.url, trust_env=False) as browser:
+    with httpx.Client(base_url=stack.url, timeout=60, trust_env=False) as browser:
         browser.get("/login/")
         form = {"username": "admin", "password": password}
         browser.post("/login/", data=form | {"csrfmiddlewaretoken": browser.cookies["csrftoken"]})

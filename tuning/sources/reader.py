@@ -60,7 +60,8 @@ def read(attachment: Attachment, for_s: float = float("inf")) -> bool:
             _log.warning("Pool %s cannot read its metrics: %s", attachment.pool, error)
         with editing(shared=True):
             rows.update(source_error=str(error))
-            storing.mark_newest_partial(attachment.pool)
+            if attachment.read_until:
+                storing.mark_newest_partial(attachment.pool, attachment.read_until)
         return False
     rows.update(source_error="", source_read_at=timezone.now())
     return True

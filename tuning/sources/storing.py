@@ -3,6 +3,7 @@
 import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from datetime import datetime
 from typing import Any, TypeVar
 
 from tenants.models import Tenant
@@ -33,9 +34,13 @@ def store(pool: Pool, source: Mapping[str, Any], tally: Tally, *, warned: bool) 
         _store_holds(pool, source, tally.devices)
 
 
-def mark_newest_partial(pool: Pool) -> None:
-    """So that figures which reach into a failed read say that they are short."""
-    newest = PoolWindow.objects.filter(pool=pool, source=SOURCE).order_by("-start").first()
+def mark_newest_partial(pool: Pool, final_until: datetime) -> None:
+    """So that figures which reach into a failed read say that they are short.
+
+    A window that is final is whole, and no later read would take the mark off it.
+    """
+    unsettled = PoolWindow.objects.filter(pool=pool, source=SOURCE, start__gte=final_until)
+    newest = unsettled.order_by("-start").first()
     if newest and not newest.partial:
         tenants = list(TenantWindow.objects.filter(pool=pool, source=SOURCE, start=newest.start))
         newest.partial = True

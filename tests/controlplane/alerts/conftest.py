@@ -1,7 +1,19 @@
+from datetime import timedelta
+
 import pytest
+from django.utils import timezone
 
 from controlplane.alerts.actions import save_destination
 from tests.alert_receiver import Receiver
+from workers.models import GatewayLease, Host
+
+
+@pytest.fixture
+def fleet_is_up(db):
+    """Or every test with a pool would also hear that nothing serves it."""
+    up = {"heartbeat_at": timezone.now() + timedelta(hours=1)}
+    Host.objects.create(name="gpu-1", **up)
+    GatewayLease.objects.create(name="default", **up)
 
 
 @pytest.fixture

@@ -16,8 +16,10 @@ from tuning import changes
 from tuning.models import Attachment
 from workers.billing.actions import update_billing
 from workers.billing.slos import set_slos
+from workers.fleet.actions import retire
+from workers.models import Host
 
-pytestmark = pytest.mark.django_db
+pytestmark = pytest.mark.usefixtures("fleet_is_up")
 
 
 def now_s():
@@ -170,3 +172,15 @@ def test_the_tenant_role_sees_only_its_own_alerts(pool, acme):
         window(pool, tenant, 0, answered=100, on_time=0)
     watch(at(10))
     assert [alert.title for alert in visible_alerts(Actor("x", Role.TENANT, acme.pk))] == [FAST]
+
+
+def test_a_lost_host_fires_after_some_patience_and_ends_when_it_is_retired():
+    now = timezone.now()
+    Host.objects.create(name="gpu-2", heartbeat_at=now - timedelta(minutes=1))
+    watch(now)
+    assert firing("system") == []
+    watch(now + timedelta(seconds=15))
+    assert firing("system") == ["The host gpu-2 is lost"]
+    retire("gpu-2", by=CONSOLE)
+    watch(now + timedelta(seconds=30))
+    assert firing("system") == []

@@ -20,7 +20,7 @@ from tenants.models import AuditEntry
 from tests.workers import usage
 from workers.models import TenantWindow
 
-pytestmark = pytest.mark.django_db
+pytestmark = pytest.mark.usefixtures("fleet_is_up")
 
 NAME = '=1+1 <b>"é"</b>'
 TITLE = f"{NAME} is burning its error budget fast"

@@ -12,7 +12,7 @@ import psycopg
 import pytest
 
 from tests import fixtures
-from tests.stack import Stack, wait_for
+from tests.stack import HTTP, Stack, wait_for
 
 pytestmark = pytest.mark.stack
 
@@ -48,7 +48,7 @@ def web_of(stack):
     def is_up():
         assert process.poll() is None
         try:
-            return httpx.get(f"{stack.url}/healthz", trust_env=False)
+            return HTTP.get(f"{stack.url}/healthz")
         except httpx.TransportError:
             return None
 
@@ -82,7 +82,9 @@ def test_every_row_survives_a_move_to_postgresql_and_back_and_it_serves_there(tm
         moved.start()
         wait_for(lambda: moved.infer("acme", "embed", fixtures.KEY, "hi").status_code == 200)
         session = {"batchwright_session": fixtures.SESSION}
-        with httpx.Client(base_url=moved.url, cookies=session, trust_env=False) as client:
+        with httpx.Client(
+            base_url=moved.url, cookies=session, timeout=60, trust_env=False
+        ) as client:
             assert client.get("/tenants/acme/").status_code == 200
             new = {"slug": "initech", "slo": {"latency_ms": 100}}
             assert client.post("/api/v1/tenants/", json=new, headers=AS_ADMIN).status_code == 201

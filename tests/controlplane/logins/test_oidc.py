@@ -9,7 +9,7 @@ import httpx
 import pytest
 from oidc_provider_mock import run_server_in_thread
 
-from tests.stack import ROOT, Stack, free_port, wait_for
+from tests.stack import HTTP, ROOT, Stack, free_port, wait_for
 
 pytestmark = pytest.mark.stack
 
@@ -27,10 +27,10 @@ def web(folder, issuer, **settings):
     def answers():
         assert stack.process.poll() is None
         with suppress(httpx.TransportError):
-            return httpx.get(f"{stack.url}/login/", trust_env=False).is_success
+            return HTTP.get(f"{stack.url}/login/").is_success
 
     client = {"OIDC_CLIENT_ID": "batchwright", "OIDC_CLIENT_SECRET": "a-test"}
-    with Stack(folder, OIDC_ISSUER=issuer, **client, **settings) as stack:
+    with Stack(folder, OIDC_ISSUER=issuer, **client, **settings).migrated() as stack:
         command = [sys.executable, ROOT / "manage.py", "web", "--port", str(stack.port)]
         stack.process = subprocess.Popen(command, env=stack.env)
         wait_for(answers)
@@ -54,7 +54,7 @@ def start(site, browser, **form):
 
 def log_in(site, provider, email, verified=True, **form):
     """The answer to the provider's redirect, and whether there is a session after it."""
-    with httpx.Client(trust_env=False) as browser:
+    with httpx.Client(timeout=60, trust_env=False) as browser:
         claims = {"email": email, "email_verified": verified}
         browser.put(f"{provider}/users/someone", json=claims).raise_for_status()
         consent = browser.post(
@@ -86,9 +86,9 @@ def test_anyone_else_is_told_why_not(site, provider, email, verified, words):
 
 
 def test_a_callback_that_this_browser_did_not_start_is_refused(site):
-    with httpx.Client(trust_env=False) as browser:
+    with httpx.Client(timeout=60, trust_env=False) as browser:
         consent = browser.post(start(site, browser).headers["Location"], data={"sub": "someone"})
-    assert httpx.get(consent.headers["Location"], trust_env=False).status_code == 403
+    assert HTTP.get(consent.headers["Location"]).status_code == 403
 
 
 def test_a_default_role_makes_the_login_and_a_provider_that_is_down_is_named(tmp_path):
@@ -97,7 +97,10 @@ def test_a_default_role_makes_the_login_and_a_provider_that_is_down_is_named(tmp
         f"http://localhost:{port}",
         {"OIDC_DEFAULT_ROLE": "viewer", "OIDC_TRUST_EMAIL": 1},
     )
-    with web(tmp_path, issuer, **settings) as site, httpx.Client(trust_env=False) as browser:
+    with (
+        web(tmp_path, issuer, **settings) as site,
+        httpx.Client(timeout=60, trust_env=False) as browser,
+    ):
         assert "Single sign-on cannot be reached" in start(site, browser).text
         with run_server_in_thread(port):
             assert log_in(site, issuer, "new@example.com", verified=False)[1]

@@ -65,15 +65,20 @@ def front(answer):
             server.shutdown()
 
 
-def test_a_hang_times_out_marks_the_window_partial_and_is_made_good_afterwards(prometheus):
-    pool = new_pool(prometheus.url, timeout_s=2, backfill_h=1)
-    follow(pool)
-    with prometheus.hanging():
-        began = time.monotonic()
-        assert "did not answer within 2 s" in follow(pool).source_error
-        assert time.monotonic() - began < 6  # The client's own retries would take longer.
-    assert PoolWindow.objects.latest("start").partial and traffic(pool).partial
-    assert follow(pool).source_error == ""
+@pytest.mark.parametrize(("began_min", "is_marked"), [(9, True), (40, False)])
+def test_a_hang_times_out_and_marks_only_a_window_that_it_makes_good_afterwards(
+    tmp_path, began_min, is_marked
+):
+    history = dict.fromkeys(HISTORY, rising(minutes_ago(began_min), 32, 100))
+    with Prometheus(tmp_path, history=history) as prometheus:
+        pool = new_pool(prometheus.url, timeout_s=2, backfill_h=1)
+        follow(pool)
+        with prometheus.hanging():
+            began = time.monotonic()
+            assert "did not answer within 2 s" in follow(pool).source_error
+            assert time.monotonic() - began < 6  # The client's own retries would take longer.
+        assert PoolWindow.objects.latest("start").partial == traffic(pool).partial == is_marked
+        assert follow(pool).source_error == ""
     assert (traffic(pool).answered, traffic(pool).partial) == (3200, 0)
 
 

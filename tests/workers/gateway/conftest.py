@@ -6,7 +6,7 @@ from tests.workers.gateway.served import Served
 
 @pytest.fixture(scope="package")
 def _running(tmp_path_factory):
-    with Stack(tmp_path_factory.mktemp("gateway"), MAX_BODY_BYTES=2**20) as stack:
+    with Stack(tmp_path_factory.mktemp("gateway"), MAX_BODY_BYTES=2**20).migrated() as stack:
         yield Served(stack.start())
 
 

@@ -103,7 +103,7 @@ def test_a_replica_with_the_wrong_secret_gets_no_batch(served):
 
 
 def test_stopping_answers_what_is_queued_and_stores_it(tmp_path):
-    with Stack(tmp_path) as stack:
+    with Stack(tmp_path).migrated() as stack:
         served = Served(stack.start())
         client = served.pool(batch_timeout_ms=50_000)
         with ThreadPoolExecutor() as threads:
