@@ -10,6 +10,7 @@ from django.core.wsgi import get_wsgi_application
 from controlplane.management import base
 from controlplane.processes import addresses
 from controlplane.processes.children import end_with_parent
+from controlplane.processes.memory import give_back_free_memory
 
 
 class Command(base.Command):
@@ -24,6 +25,7 @@ class Command(base.Command):
         settings.ALLOWED_HOSTS = [*settings.ALLOWED_HOSTS, *addresses.names_of(host)]
         for number in (signal.SIGINT, signal.SIGTERM):
             signal.signal(number, lambda *_: sys.exit())
+        give_back_free_memory()
         application = get_wsgi_application()
         waitress.serve(
             application, host=host, port=port, threads=8, ident="Batchwright", **_proxy()

@@ -10,6 +10,7 @@ from django.conf import settings
 from controlplane.celery import app
 from controlplane.management import base
 from controlplane.processes.children import children, end_with_parent, stop_signal
+from controlplane.processes.memory import give_back_free_memory
 from controlplane.processes.probes import add_probe_flags, serve_probes, servers_fault
 from workers.periodic import Queue
 
@@ -42,6 +43,7 @@ class Command(base.Command):
 def _run_worker(queue: Queue) -> None:
     if queue == "work":
         os.nice(3)  # Yield to serving, but not so far that an overloaded pool never gets its plan.
+        give_back_free_memory()
     elif settings.RUN_REPLICAS:
         from workers.hosting.bootstep import ReplicaSupervisor
 
