@@ -2,6 +2,7 @@ PYTHON ?= $(shell command -v python3.11 || command -v python3)
 BIN := .venv/bin
 # Many tests spend their time waiting for a real server, so this helps even on two cores.
 TEST_PROCESSES ?= 3
+PYTEST = $(BIN)/pytest --numprocesses $(TEST_PROCESSES) --dist loadfile --no-loadscope-reorder
 
 .PHONY: install demo test test-postgresql test-targets lint bench chaos
 
@@ -21,11 +22,11 @@ demo: install
 	exec $(BIN)/batchwright demo $(ARGS)
 
 test: .venv/installed-dev
-	$(BIN)/pytest --numprocesses $(TEST_PROCESSES) --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) -m "not slow" $(ARGS)
 
 test-postgresql: export TEST_DATABASE = postgresql
 test-postgresql: .venv/installed-dev
-	$(BIN)/pytest --numprocesses $(TEST_PROCESSES) --dist loadfile --no-loadscope-reorder $(ARGS)
+	$(PYTEST) $(ARGS)
 
 test-targets: .venv/installed-dev
 	tests/install_peers.sh prometheus triton kubernetes ray torchserve

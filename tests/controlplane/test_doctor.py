@@ -23,7 +23,7 @@ from tenants.access import CONSOLE
 from tenants.models import User
 from tenants.people import create_login
 from tests.callers import DECLARED
-from tests.stack import free_port
+from tests.stack import Stack, free_port
 from tuning.models import Attachment
 from workers.fleet import vitals
 from workers.models import Beat, GatewayLease, Host, Pool, Price, Replica, TaskRun
@@ -186,7 +186,8 @@ def test_what_depends_on_the_kind_of_database(site):
         assert len(list(CHECKS["encryption"]())) == count
 
 
-def test_on_a_new_home_it_says_how_to_start_and_makes_no_database(stack):
+def test_on_a_new_home_it_says_how_to_start_and_makes_no_database(tmp_path):
+    stack = Stack(tmp_path)
     done = stack.command("doctor", "--json", check=False)
     checks = {one["check"]: one for one in json.loads(done.stdout)["checks"]}
     assert "batchwright up" in checks["database"]["symptoms"][0]["cure"]

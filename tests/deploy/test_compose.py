@@ -45,6 +45,7 @@ def test_ports_are_published_on_loopback_only():
     ]
 
 
+@pytest.mark.slow
 def test_its_services_start_together_become_healthy_and_serve(tmp_path, postgresql):
     variables = {name: secrets.token_hex(32) for name in REQUIRED}
     variables["POSTGRES_PASSWORD"] = postgresql.password

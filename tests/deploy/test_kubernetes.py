@@ -182,6 +182,7 @@ def test_without_access_the_proposal_gives_a_patch_that_works(namespace, setting
     assert hpa_of(namespace) == (2, 8, "1", 5)
 
 
+@pytest.mark.slow
 def test_pods_serve_follow_changes_and_drain_without_losing_a_request(namespace, servers, tmp_path):
     given = servers | {name: secrets.token_hex(32) for name in ("SECRET_KEY", "LINK_SECRET")}
     literals = [f"--from-literal=BATCHWRIGHT_{name}={value}" for name, value in given.items()]

@@ -8,6 +8,7 @@ import sys
 import sysconfig
 import venv
 from pathlib import Path
+from zlib import crc32
 
 import httpx
 import pytest
@@ -49,16 +50,16 @@ class Installation:
         # As a plain path, whose own .pth files are not read: one of them leads to the checkout.
         (self.packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
         offline = ["--no-deps", "--no-build-isolation", "--no-cache-dir", "--ignore-installed"]
-        pip("--python", self.python, "install", *offline, requirement)
+        pip("--python", self.python, "install", "--compile", *offline, requirement)
 
     def files(self):
         paths = (path for path in self.packages.rglob("*") if path.is_file())
-        return {str(path.relative_to(self.packages)): path.read_bytes() for path in paths}
+        return {str(path.relative_to(self.packages)): crc32(path.read_bytes()) for path in paths}
 
     def sources(self):
         """Without what names the folder or the requirement."""
         local = (".pyc", "/RECORD", "/direct_url.json")
-        return {name: data for name, data in self.files().items() if not name.endswith(local)}
+        return {name: crc for name, crc in self.files().items() if not name.endswith(local)}
 
 
 class InstalledStack(Stack):

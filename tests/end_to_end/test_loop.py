@@ -48,6 +48,7 @@ def test_a_harmful_change_is_rolled_back_without_a_person(stack):
     assert load.statuses() == {200}
 
 
+@pytest.mark.slow
 def test_with_no_traffic_a_change_is_inconclusive_and_its_value_stays(stack):
     stack.apply(declared({}, cooldown_s=2, observe_s=1))
     stack.start().wait_ready("embed")

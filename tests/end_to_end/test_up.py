@@ -1,4 +1,5 @@
 import re
+import shutil
 import signal
 import socket
 
@@ -17,6 +18,7 @@ def alive(processes):
 
 
 def test_the_first_admin_can_log_in_and_ctrl_c_leaves_no_process(stack):
+    shutil.rmtree(stack.home)
     stack.apply(declared({}))
     stack.start()
     password = re.search(r"as admin, with the password (\S+)", stack.output)[1]

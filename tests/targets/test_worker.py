@@ -17,6 +17,7 @@ def control_worker(stack):
     return next(child for child in children if child.cmdline()[-2:] == ["--queue", "control"])
 
 
+@pytest.mark.slow
 def test_a_worker_killed_halfway_through_a_fleet_is_followed_by_another(stack, tmp_path):
     with (
         Triton(tmp_path / "a") as first,

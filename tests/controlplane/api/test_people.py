@@ -8,6 +8,7 @@ from tenants.access import CONSOLE, Actor, Role
 from tenants.errors import Forbidden
 from tenants.models import Token, User
 from tests.callers import Caller, answer, error
+from tests.stack import Stack
 
 
 @pytest.fixture
@@ -100,7 +101,8 @@ def test_a_password_is_shown_once_and_can_be_reset(api):
     assert second not in api.get("users/").text + api.get("audit/").text
 
 
-def test_the_commands_print_the_secret_alone_on_a_new_home(stack):
+def test_the_commands_print_the_secret_alone_on_a_new_home(tmp_path):
+    stack = Stack(tmp_path)
     assert stack.command("token", "--role", "viewer").stdout.count("\n") == 1
     assert len(stack.command("user", "grace", "--role", "admin").stdout.split()) == 1
     refused = stack.command("key", "acme", check=False)
