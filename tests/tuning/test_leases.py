@@ -8,6 +8,8 @@ from django.utils import timezone
 from tests.targets.pools import finish_background_work
 from tuning.targets import leases
 
+pytestmark = pytest.mark.django_db(transaction=True)
+
 
 @pytest.mark.skipif(connection.vendor == "sqlite", reason="SQLite has only one machine's clock.")
 @pytest.mark.parametrize(("holder_s", "rival_s"), [(0, 30), (-30, 0)])
