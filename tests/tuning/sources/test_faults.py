@@ -6,13 +6,12 @@ import time
 from contextlib import contextmanager, suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
-import httpx
 import pytest
 import trustme
 
 from tenants.access import CONSOLE
 from tests.prometheus import Prometheus
-from tests.stack import free_port
+from tests.stack import HTTP, free_port
 from tests.tuning.sources.scraped import (
     follow,
     load,
@@ -128,7 +127,7 @@ def test_a_bearer_token_and_an_organisation_go_with_every_query(prometheus, monk
 
     def forward(request):
         sent.add((request.headers["Authorization"], request.headers["X-Scope-OrgID"]))
-        reply = httpx.get(prometheus.url + request.path.removeprefix("/mimir"), trust_env=False)
+        reply = HTTP.get(prometheus.url + request.path.removeprefix("/mimir"))
         return reply.status_code, {}, [reply.content]
 
     with front(forward) as url:
